@@ -301,10 +301,14 @@ class Benchmark:
         return [Vllm(path, each) for each in tiles] + ["grouped_mm"] * (row.geometry.dtype == "bf16")
 
     def try_out(self, row, contenders):
+        """Ours comes first. The others are timed in turns with it, since a card slows as it heats."""
+        trials, ours = self.trials[row], self.ours[row]
         for contender in contenders:
-            if contender not in self.trials[row]:
-                timings = self.worker.call(measure, row, [contender], TRIAL_SECONDS)
-                self.trials[row][contender] = timings and timings[0]["ms"]
+            if contender not in trials:
+                beside = [ours] if trials.get(ours) and row.device == "cuda" else []
+                timings = self.worker.call(measure, row, [contender, *beside], TRIAL_SECONDS)
+                drift = timings[1]["ms"] / trials[ours] if timings and beside else 1
+                trials[contender] = timings and timings[0]["ms"] / drift
 
     def winner(self, row, kind):
         finalists = fastest(self.trials[row], kind, FINALISTS)

@@ -11,10 +11,12 @@ from kernwright.moe.settings import ELEMENT_BYTES, SCALE_BLOCK, Geometry, Settin
 _HEIGHTS = (16, 32, 64, 128)
 _L2_SHARE_BYTES = 16 * 2**20
 _ACCUMULATORS_PER_THREAD = 128
+# A sorted copy of the tokens lets the copy engine load them. It costs about 230 / I of the first product.
+_COPYING_PAYS_FROM_INTERMEDIATE = 4096
 
 
 def default_settings(geometry: Geometry, tokens: int, chip: Chip = H100) -> Settings:
-    settings = _with_height(geometry, _height(geometry, tokens), chip)
+    settings = _with_height(geometry, tokens, _height(geometry, tokens), chip)
     # Without a sort, an expert that two tokens chose is read twice.
     return replace(settings, decode=tokens == 1 or 4 * tokens * geometry.top_k <= geometry.experts)
 
@@ -35,7 +37,7 @@ def candidate_settings(
         found += [replace(base, split_k=pieces) for pieces in (1, 2, 4)]
         return list(dict.fromkeys(found))
     heights = [height for height in _HEIGHTS if height in (base.block_m // 2, base.block_m * 2)]
-    found += [_with_height(geometry, height, chip) for height in heights]
+    found += [_with_height(geometry, tokens, height, chip) for height in heights]
     found += [replace(base, gemm1=t) for t in _matrix_tiles(geometry, base.block_m, base.gemm1, chip)]
     found += [replace(base, gemm2=t) for t in _matrix_tiles(geometry, base.block_m, base.gemm2, chip)]
     found.append(replace(base, fuse_scatter=not base.fuse_scatter))
@@ -52,28 +54,39 @@ def _height(geometry: Geometry, tokens: int) -> int:
     return next((height for height in _HEIGHTS if mean + 3 * mean**0.5 <= height), _HEIGHTS[-1])
 
 
-def _with_height(geometry: Geometry, height: int, chip: Chip) -> Settings:
+def _with_height(geometry: Geometry, tokens: int, height: int, chip: Chip) -> Settings:
     size = ELEMENT_BYTES[geometry.dtype]
+    fills_tiles = tokens * geometry.top_k > _HEIGHTS[-1] * geometry.experts
     if size == 4:  # Without matrix instructions, the operands of a tile are held in registers.
         height, tile = min(height, 32), Tile(64, 32, resident=0)
     elif height < 128:
         tile = Tile(64, 128, 4, 4, swap=chip.capability >= 90, tma_loads=True, resident=0)
     elif size == 1 or chip.capability != 90:  # The wide tile fills a Hopper to the brim.
         tile = Tile(128, 128 // size, 8, 4, tma_loads=True, resident=0)
-    else:
+    elif fills_tiles:
         tile = Tile(256, 64, 8, 4, tma_loads=True, tma_stores=True, flatten=True)
-    while tile.stages > 1 and not _fits(geometry, height, tile, chip):
-        tile = replace(tile, stages=tile.stages - 1)
+    else:  # Reading the weights still bounds these, and two programs share a multiprocessor.
+        tile = Tile(128, 64, 8, 3, tma_loads=True, tma_stores=True, short_tails=True, resident=0)
+    # Gathered rows arrive later than copied ones.
+    first = replace(tile, stages=6) if height < 128 and tile.swap else tile
+    first, second = (_fitted(geometry, height, each, chip) for each in (first, tile))
     weight_bytes = geometry.hidden * geometry.intermediate * size
     gemv1, gemv2 = (_vector_tiles(geometry, experts)[0] for experts in (1, geometry.top_k))
     return Settings(
+        fuse_gather=not (tile.flatten and geometry.intermediate >= _COPYING_PAYS_FROM_INTERMEDIATE),
         persistent=True,
         block_m=height,
-        gemm1=replace(tile, group_m=16 if 2 * weight_bytes > _L2_SHARE_BYTES else 1),
-        gemm2=replace(tile, group_m=8 if weight_bytes > _L2_SHARE_BYTES else 1),
+        gemm1=replace(first, group_m=16 if 2 * weight_bytes > _L2_SHARE_BYTES else 1),
+        gemm2=replace(second, group_m=8 if weight_bytes > _L2_SHARE_BYTES else 1),
         gemv1=gemv1,
         gemv2=gemv2,
     )
+
+
+def _fitted(geometry: Geometry, height: int, tile: Tile, chip: Chip) -> Tile:
+    while tile.stages > 1 and not _fits(geometry, height, tile, chip):
+        tile = replace(tile, stages=tile.stages - 1)
+    return tile
 
 
 def _fits(geometry: Geometry, height: int, tile: Tile, chip: Chip) -> bool:
@@ -96,6 +109,7 @@ def _low_tiles(base: Tile) -> Iterator[Tile]:
     """Reading the weights bounds these: they differ in the bytes in flight, and in how evenly they end."""
     shapes = (
         (64, 128, 3),
+        (64, 128, 4),
         (64, 128, 6),
         (64, 256, 3),
         (64, 64, 6),
@@ -131,7 +145,7 @@ def _vector_tiles(geometry: Geometry, experts: int) -> list[Tile]:
     if geometry.transposed:
         shapes = [(32, 8192, 4), (16, 8192, 4), (32, 16384, 8), (64, 16384, 8), (64, 8192, 4)]
     else:
-        shapes = [(4, 8192, 4), (2, 4096, 4), (4, 4096, 4), (8, 8192, 4), (8, 16384, 8), (16, 16384, 8)]
-        shapes += [(2, 2048, 2), (4, 8192, 8), (16, 8192, 4)]
+        shapes = [(4, 8192, 8), (8, 16384, 8)] if experts == 1 else [(8, 16384, 8), (4, 8192, 8)]
+        shapes += [(4, 8192, 4), (2, 4096, 4), (4, 4096, 4), (8, 8192, 4), (16, 16384, 8), (2, 2048, 2)]
     together = 1 << (experts - 1).bit_length()
     return [Tile(n, max(elements // n // together, 16), warps, stages=1) for n, elements, warps in shapes]

@@ -118,6 +118,7 @@ class Search:
     def __init__(self, engine: Engine, compilers: Compilers, watch: Stopwatch, layer: Layer) -> None:
         self._engine, self._compilers, self._watch, self._layer = engine, compilers, watch, layer
         self._expected = Expected(layer)
+        self._yardstick: Callable[[], torch.Tensor] | None = None
         self.times: dict[Settings, float] = {}
         self.dropped: dict[Settings, str] = {}
 
@@ -168,10 +169,18 @@ class Search:
                 if fault := self._expected.mismatch(call()):
                     self.dropped[settings] = f"Its result is wrong. {fault}"
                 else:
-                    self.times[settings] = self._watch.race({"": call}, 1, _GLANCE_SECONDS)[""].median_ms
+                    self.times[settings] = self._glance(call)
             except Exception as error:  # Triton finds some shortages only as it launches.
                 self.dropped[settings] = first_line(error)
                 self._require_working_device(settings)
+
+    def _glance(self, call: Callable[[], torch.Tensor]) -> float:
+        """Its time over the default's, taken in turns: a card slows by a tenth as it heats."""
+        if self._yardstick is None:
+            self._yardstick = call
+            return 1.0
+        times = self._watch.race({"it": call, "default": self._yardstick}, 2, 2 * _GLANCE_SECONDS)
+        return times["it"].median_ms / times["default"].median_ms
 
     def _require_working_device(self, settings: Settings) -> None:
         try:
