@@ -45,8 +45,19 @@ def dense(projection, expert):
     return weight * projection.scale[expert].double()[rows][:, columns]
 
 
-def oracle(layer):
-    """One token and one choice at a time."""
+def in_fp8(rows):
+    """Rounded as the grouped products round their inputs: with a scale for every 128 values."""
+    blocks = rows.bfloat16().float().split(128, -1)
+    steps = [block.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448 for block in blocks]
+    rounded = [
+        (block * (1 / step)).to(torch.float8_e4m3fn).double() * step
+        for block, step in zip(blocks, steps, strict=True)
+    ]
+    return torch.cat(rounded, -1)
+
+
+def oracle(layer, rounded=torch.Tensor.double):
+    """One token and one choice at a time. `rounded` is applied to each product's input."""
     out = torch.zeros(layer.x.shape, dtype=torch.float64, device=layer.x.device)
     act, local = layer.activation, range(len(layer.down.weight))
     places = dict(enumerate(local if layer.expert_map is None else layer.expert_map.tolist()))
@@ -57,7 +68,7 @@ def oracle(layer):
                 continue
             if expert not in matrices:
                 matrices[expert] = dense(layer.gate_up, expert), dense(layer.down, expert)
-            both = matrices[expert][0] @ layer.x[token].double()
+            both = matrices[expert][0] @ rounded(layer.x[token])
             both += 0 if layer.gate_up.bias is None else layer.gate_up.bias[expert]
             gate, up = (both[::2], both[1::2]) if act.interleaved else both.chunk(2)
             if act.function == "clamped_swiglu":
@@ -67,14 +78,14 @@ def oracle(layer):
                 gate = functional.gelu(gate, approximate="tanh")
             else:
                 gate = getattr(functional, act.function)(gate)
-            result = matrices[expert][1] @ (gate * up)
+            result = matrices[expert][1] @ rounded(gate * up)
             result += 0 if layer.down.bias is None else layer.down.bias[expert]
             out[token] += layer.top_k_weights[token, choice].double() * result
     return out
 
 
-def assert_right(out, layer, tolerance=None):
-    expected = oracle(layer)
+def assert_right(out, layer, tolerance=None, **options):
+    expected = oracle(layer, **options)
     assert (out.shape, out.dtype) == (layer.x.shape, layer.x.dtype)
     assert torch.equal(out.isnan(), expected.isnan())
     error, expected = (out - expected).nan_to_num().abs(), expected.nan_to_num()

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from expert_layers import TOLERANCE, assert_right, random_layer
+from expert_layers import TOLERANCE, assert_right, in_fp8, random_layer
 
 from kernwright import Error, Unsupported
 from kernwright.moe import Activation, Settings, Tile, experts, forward, portable, route, samples, tuned
@@ -46,8 +46,13 @@ def arguments(layer):
 @pytest.mark.parametrize(("tokens", "transposed"), [(1, False), (40, False), (40, True), (400, False)])
 def test_against_the_oracle(device, dtype, tokens, transposed):
     layer = random_layer(replace(SMALL, dtype=dtype, local_experts=5, transposed=transposed), tokens, device)
-    unrounded = TOLERANCE["bf16"] if dtype == "fp8" and device.type == "cpu" else None
-    assert_right(experts(**arguments(layer)), layer, unrounded)
+    out = experts(**arguments(layer))
+    if dtype != "fp8":
+        assert_right(out, layer)
+    elif device.type == "cpu" or tokens == 1:
+        assert_right(out, layer, TOLERANCE["bf16"])
+    else:  # Rounding alone moves an unlucky row by a fifth. Left over is a value that rounds the other way.
+        assert_right(out, layer, TOLERANCE["fp8"] / 2, rounded=in_fp8)
 
 
 @pytest.mark.parametrize("function", ["gelu", "gelu_tanh", "relu", "clamped_swiglu"])

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from expert_layers import SMALL_HOPPER, TOLERANCE, assert_right, dense, random_layer, run_kernels, run_plan
+from expert_layers import SMALL_HOPPER, TOLERANCE, assert_right, in_fp8, random_layer, run_kernels, run_plan
 from triton.runtime import interpreter
 
 from kernwright.moe import Activation, Settings, Tile
@@ -144,17 +144,10 @@ def test_2880_is_no_multiple_of_the_tile(device, settings, hidden, intermediate)
 @pytest.mark.parametrize("swap", [False, True])
 def test_fp8_scales_follow_their_blocks(device, intermediate, block_n, swap):
     """Against an oracle that rounds the activations alike, the error is that of bf16 and not of fp8."""
-
-    def rounded(rows):
-        blocks = [(block, block.abs().amax(1, keepdim=True) / 448) for block in rows.float().split(128, 1)]
-        return torch.cat([(b * (1 / step)).to(torch.float8_e4m3fn).double() * step for b, step in blocks], 1)
-
     layer = random_layer(Geometry(272, intermediate, 2, 1, "fp8"), 4, device, torch.ones(4, 1).long())
     layer.x[:, 128:256] *= 3
-    gate, up = (rounded(layer.x) @ dense(layer.gate_up, 1).T).chunk(2, 1)
-    expected = rounded((torch.nn.functional.silu(gate) * up).bfloat16()) @ dense(layer.down, 1).T
     out = run_kernels(layer, with_tiles(PATHS["tma"], block_n=block_n, block_k=128, swap=swap))
-    assert ((out - expected).abs() <= TOLERANCE["bf16"] * expected.abs().amax(1, keepdim=True)).all()
+    assert_right(out, layer, TOLERANCE["bf16"], rounded=in_fp8)
 
 
 def test_decode_leaves_fp8_activations_unrounded(device):

@@ -56,31 +56,43 @@ def _height(geometry: Geometry, tokens: int) -> int:
 
 def _with_height(geometry: Geometry, tokens: int, height: int, chip: Chip) -> Settings:
     size = ELEMENT_BYTES[geometry.dtype]
-    fills_tiles = tokens * geometry.top_k > _HEIGHTS[-1] * geometry.experts
-    if size == 4:  # Without matrix instructions, the operands of a tile are held in registers.
-        height, tile = min(height, 32), Tile(64, 32, resident=0)
-    elif height < 128:
-        tile = Tile(64, 128, 4, 4, swap=chip.capability >= 90, tma_loads=True, resident=0)
-    elif size == 1 or chip.capability != 90:  # The wide tile fills a Hopper to the brim.
-        tile = Tile(128, 128 // size, 8, 4, tma_loads=True, resident=0)
-    elif fills_tiles:
-        tile = Tile(256, 64, 8, 4, tma_loads=True, tma_stores=True, flatten=True)
-    else:  # Reading the weights still bounds these, and two programs share a multiprocessor.
-        tile = Tile(128, 64, 8, 3, tma_loads=True, tma_stores=True, short_tails=True, resident=0)
-    # Gathered rows arrive later than copied ones.
-    first = replace(tile, stages=6) if height < 128 and tile.swap else tile
-    first, second = (_fitted(geometry, height, each, chip) for each in (first, tile))
+    height = min(height, 32) if size == 4 else height
+    fills_tiles = height == _HEIGHTS[-1] and tokens * geometry.top_k > height * geometry.experts
+    copies = fills_tiles and chip.has_tma and geometry.intermediate >= _COPYING_PAYS_FROM_INTERMEDIATE
+    tile = _tile(size, height, fills_tiles, chip)
+    first, second = tile, tile
+    if tile.swap:  # Gathered rows arrive later than copied ones.
+        first = replace(tile, stages=6)
+    elif size == 1 and fills_tiles:
+        first, second = replace(tile, tma_loads=copies), replace(tile, short_tails=True, resident=1)
     weight_bytes = geometry.hidden * geometry.intermediate * size
-    gemv1, gemv2 = (_vector_tiles(geometry, experts)[0] for experts in (1, geometry.top_k))
     return Settings(
-        fuse_gather=not (tile.flatten and geometry.intermediate >= _COPYING_PAYS_FROM_INTERMEDIATE),
+        fuse_gather=not copies,
         persistent=True,
         block_m=height,
-        gemm1=replace(first, group_m=16 if 2 * weight_bytes > _L2_SHARE_BYTES else 1),
-        gemm2=replace(second, group_m=8 if weight_bytes > _L2_SHARE_BYTES else 1),
-        gemv1=gemv1,
-        gemv2=gemv2,
+        gemm1=replace(
+            _fitted(geometry, height, first, chip), group_m=16 if 2 * weight_bytes > _L2_SHARE_BYTES else 1
+        ),
+        gemm2=replace(
+            _fitted(geometry, height, second, chip), group_m=8 if weight_bytes > _L2_SHARE_BYTES else 1
+        ),
+        gemv1=_vector_tiles(geometry, 1)[0],
+        gemv2=_vector_tiles(geometry, geometry.top_k)[0],
     )
+
+
+def _tile(size: int, height: int, fills_tiles: bool, chip: Chip) -> Tile:
+    if size == 4:  # Without matrix instructions, the operands of a tile are held in registers.
+        return Tile(64, 32, resident=0)
+    if height < 128:
+        return Tile(64, 128, 4, 4, swap=chip.capability >= 90, tma_loads=True, resident=0)
+    if size == 1 or chip.capability != 90:
+        stages = 4 if fills_tiles or size > 1 else 6
+        return Tile(128, 128 // size, 8, stages, tma_loads=True, short_tails=not fills_tiles, resident=0)
+    if fills_tiles:  # This fills a Hopper to the brim.
+        return Tile(256, 64, 8, 4, tma_loads=True, tma_stores=True, flatten=True)
+    # Reading the weights still bounds these, and two programs share a multiprocessor.
+    return Tile(128, 64, 8, 3, tma_loads=True, tma_stores=True, short_tails=True, resident=0)
 
 
 def _fitted(geometry: Geometry, height: int, tile: Tile, chip: Chip) -> Tile:
@@ -145,7 +157,9 @@ def _vector_tiles(geometry: Geometry, experts: int) -> list[Tile]:
     if geometry.transposed:
         shapes = [(32, 8192, 4), (16, 8192, 4), (32, 16384, 8), (64, 16384, 8), (64, 8192, 4)]
     else:
-        shapes = [(4, 8192, 8), (8, 16384, 8)] if experts == 1 else [(8, 16384, 8), (4, 8192, 8)]
-        shapes += [(4, 8192, 4), (2, 4096, 4), (4, 4096, 4), (8, 8192, 4), (16, 16384, 8), (2, 2048, 2)]
+        shapes = [(4, 8192, 8), (8, 16384, 8), (4, 4096, 4), (4, 8192, 4)]
+        shapes += [(2, 4096, 4), (8, 8192, 4), (16, 16384, 8), (2, 2048, 2)]
+        # The first four are the best on an H100: for one matrix and for several, in halves and in fp8.
+        shapes.insert(0, shapes.pop(2 * (geometry.dtype == "fp8") + (experts > 1)))
     together = 1 << (experts - 1).bit_length()
     return [Tile(n, max(elements // n // together, 16), warps, stages=1) for n, elements, warps in shapes]
