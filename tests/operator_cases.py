@@ -150,6 +150,16 @@ CASES = {
         lambda x: (x.cumsum(1), (x / 50 + 1).cumprod(0), *x.cummax(1), x.flip(1).cumsum(1).flip(1)),
         "M N",
     ),
+    "suffix and exclusive scans": (
+        lambda x, y, z, w: (
+            x.flip(1).cumsum(1).flip(1) * x,
+            torch.cat([y[:, :1] * 0, y[:, :-1].cumsum(1)], 1),
+            F.pad((z / 50 + 1).cumprod(0), (0, 0, 2, 0), value=3.0),
+            w.flip(0).cummax(0)[0].flip(0),
+        ),
+        *["M N"] * 3,
+        "M N:bfloat16",
+    ),
     "long scans": (
         lambda x, y, z: ((x * 2).cumsum(1) + x, y.cumsum(0), z.cummax(0)[0]),
         "B N:int32",

@@ -34,6 +34,8 @@ def random_step(rng, x, others):
             f"x - x.mean({dims}, keepdim=True)",
             f"x.softmax({dim})",
             f"x.cumsum({dim}) / 8",
+            f"x.flip({dim}).cumsum({dim}).flip({dim}) / 8",
+            f"F.pad(x.cumsum(-1), ({rng.randint(1, 4)}, 0), value=0.5) / 8",
             f"x.permute({order})",
             f"x.flatten({dim})",
             f"x.flip({dims})",

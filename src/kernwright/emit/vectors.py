@@ -225,9 +225,12 @@ class VectorPrinter(ScalarPrinter):
         value = self.vector(store.value)
         if self.lanes.stride(store.offset) == 1:
             self.code.add(f"kw::{'stream' if stream else 'store'}({self.address(store)}, {value}, lanes);")
-            return
-        with self.shifted(self.lanes.axis, "j"):
-            self.code.add(f"kw::store_lanes({value}, lanes, [&](int j) {{ return {self.address(store)}; }});")
+        elif self.lanes.stride(store.offset) == -1:
+            self.code.add(f"kw::store_reversed({self.address(store)}, {value}, lanes);")
+        else:
+            with self.shifted(self.lanes.axis, "j"):
+                place = f"[&](int j) {{ return {self.address(store)}; }}"
+                self.code.add(f"kw::store_lanes({value}, lanes, {place});")
 
 
 _SIGNED = {1: DType.I8, 2: DType.I16, 8: DType.I64}

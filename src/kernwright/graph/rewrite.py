@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
 from kernwright.graph import build as g
 from kernwright.graph.index import ONE, ZERO, Index, ceil_div, product, unflatten
-from kernwright.graph.nodes import Convolution, Graph, Map, Matmul, Node, Reduce, View, from_line, places
+from kernwright.graph.nodes import (
+    Convolution,
+    Graph,
+    Map,
+    Matmul,
+    Node,
+    Reduce,
+    Scan,
+    View,
+    from_line,
+    places,
+)
 from kernwright.graph.operators.elementwise import binary
 from kernwright.graph.operators.windows import LONGEST_SERIAL_WINDOW
 
@@ -133,6 +145,27 @@ def separate_windows(graph: Graph, densest: int) -> Graph:
         shape = g.replaced(node.shape, tap, taps.shape[tap])
         coordinates = g.replaced(g.replaced(places(shape), position, column), tap, ZERO)
         return g.reduce(node.kind, g.view(columns, shape, coordinates, along, taps.fill), [tap], window=True)
+
+    return rewrite(graph, change)
+
+
+def pad_before_scans(graph: Graph) -> Graph:
+    """An exclusive scan is written as padding in front of a scan. Padding its input saves a pass."""
+    readers = Counter([*graph.outputs.values(), *(source for node in graph.nodes for source in node.inputs)])
+
+    def change(old: Node, node: Node) -> Node:
+        if not isinstance(node, View) or node.lookups or readers[old.inputs[0]] > 1:
+            return node
+        (scan,), at = node.inputs, places(node.shape)
+        if not isinstance(scan, Scan) or scan.rank != node.rank:
+            return node
+        axis, margin = scan.axis, node.shape[scan.axis] - scan.shape[scan.axis]
+        is_shift = node.coordinates == g.replaced(at, axis, at[axis] - margin)
+        is_padded = node.shape == g.replaced(scan.shape, axis, node.shape[axis])
+        if not is_shift or not is_padded or (margin.constant or 0) <= 0:
+            return node
+        padded = g.padded(scan.inputs[0], node.shape, node.coordinates, g.identity(scan.kind, scan.dtype))
+        return g.view(g.scan(scan.kind, padded, axis), node.shape, at, node.conditions, node.fill)
 
     return rewrite(graph, change)
 

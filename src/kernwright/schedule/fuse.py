@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 
 from kernwright.errors import SourceLine
+from kernwright.graph import build as g
 from kernwright.graph.index import ZERO, Axis, Index, flatten, product, reshape_coordinates
 from kernwright.graph.nodes import Convolution, Graph, Input, Matmul, Node, Reduce, Scan, Scatter, Sort, Table
 from kernwright.schedule.inline import Conditions, Coordinates, Inliner, loop_axes, reduced_values
@@ -34,7 +35,9 @@ def _crossed_axes(node: Node) -> tuple[int, ...]:
 
 
 class _KernelBuilder(Inliner):
-    def __init__(self, members: Sequence[Node], buffers: Mapping[Node, Buffer]) -> None:
+    """If `mirrored`, what follows a scan is made from the row's end: a suffix sum is flipped back."""
+
+    def __init__(self, members: Sequence[Node], buffers: Mapping[Node, Buffer], mirrored: bool) -> None:
         super().__init__(buffers, UNROLLED_TAPS)
         self.members = members
         anchor = next((node for node in members if _crossed_axes(node)), members[0])
@@ -47,7 +50,12 @@ class _KernelBuilder(Inliner):
         self.at = tuple(ZERO if axis.extent == 1 else axis.index for axis in axes)
         self.columns = tuple(axes[i] for i in crossed)
         self.rows = tuple(axis for axis in axes if axis not in self.columns and axis.extent != 1)
-        self.homes = {node: self.home(node) for node in members}
+        self.homes = {node: self.home(node, self.at) for node in members}
+        if mirrored:
+            if not isinstance(anchor, Scan):
+                raise _Apart
+            backwards = g.replaced(self.at, anchor.axis, self.shape[anchor.axis] - 1 - self.at[anchor.axis])
+            self.homes |= {node: self.home(node, backwards) for node in members[members.index(anchor) :]}
 
     def spread(self, axes: Sequence[Axis], shape: Sequence[Index]) -> Coordinates:
         extents = tuple(axis.extent for axis in axes)
@@ -61,7 +69,7 @@ class _KernelBuilder(Inliner):
         rows = iter(self.spread(self.rows, [size for axis, size in enumerate(shape) if axis not in crossed]))
         return tuple(next(columns if axis in crossed else rows) for axis in range(len(shape)))
 
-    def home(self, node: Node) -> Coordinates:
+    def home(self, node: Node, position: Coordinates) -> Coordinates:
         """The element of the node that the kernel makes at each of its positions."""
         if crossed := _crossed_axes(node):
             at = self.source_coordinates(node)
@@ -69,7 +77,7 @@ class _KernelBuilder(Inliner):
                 at if isinstance(node, Scan) else tuple(ZERO if i in crossed else c for i, c in enumerate(at))
             )
         if node.size == product(self.shape):
-            return reshape_coordinates(self.at, self.shape, node.shape)
+            return reshape_coordinates(position, self.shape, node.shape)
         return self.spread(self.rows, node.shape)
 
     def stored(self, node: Node, at: Coordinates, conditions: Conditions) -> Expr:
@@ -121,7 +129,10 @@ def lines_of(nodes: Mapping[Node, None] | Sequence[Node]) -> tuple[SourceLine, .
 
 def fused_kernel(members: Sequence[Node], kept: Sequence[Node], buffers: Mapping[Node, Buffer]) -> Kernel:
     """The kernel that computes `members` and stores those that are `kept`."""
-    return _KernelBuilder(members, buffers).kernel(kept)
+    try:
+        return _KernelBuilder(members, buffers, mirrored=False).kernel(kept)
+    except _Apart:
+        return _KernelBuilder(members, buffers, mirrored=True).kernel(kept)
 
 
 def plain_kernel(node: Node, buffer: Buffer, buffers: Mapping[Node, Buffer], load: bool = False) -> Kernel:
@@ -183,7 +194,7 @@ def group_nodes(graph: Graph, buffers: Mapping[Node, Buffer], fused: bool) -> li
         large = [read for read in reads[node] if 2 * read.size.at(dims) > work.at(dims)]
         siblings = [last_reader[read] for read in large if read in last_reader]
         candidates = dict.fromkeys([*reversed(producers), *siblings] if fused and _is_fusable(node) else [])
-        group = next((g for g in candidates if _can_join(node, g, producers, buffers)), None)
+        group = next((each for each in candidates if _can_join(node, each, producers, buffers)), None)
         if group is None:
             groups.append(group := Group(1 << len(groups)))
         group.members.append(node)

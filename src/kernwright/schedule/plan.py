@@ -9,13 +9,16 @@ from functools import cached_property
 from kernwright.graph import Graph
 from kernwright.graph.rewrite import (
     expand_contractions,
+    pad_before_scans,
     round_compared_products,
     separate_windows,
     split_long_reductions,
 )
 from kernwright.machine import Cpu, Target
 from kernwright.schedule.algebra import move_sums
-from kernwright.schedule.contraction import ContractionSettings, contraction_space, prepare_contractions
+from kernwright.schedule.contraction import ContractionSettings, prepare_contractions
+from kernwright.schedule.contraction_cpu import CpuContractionSpace
+from kernwright.schedule.contraction_gpu import GpuContractionSpace
 from kernwright.schedule.cpu import CpuSpace
 from kernwright.schedule.gpu import GpuSpace
 from kernwright.schedule.knobs import Schedule, Space
@@ -55,9 +58,10 @@ class Plan:
     def _space(self, step: Step) -> Space:
         hardware, dims = self.target.hardware, self.program.problem.dims
         if isinstance(step, Contraction):
-            return contraction_space(
-                step.node, self.target, self.program.problem, self.libraries, self.may_rewrite
-            )
+            common = step.node, self.target, dims, self.libraries, self.may_rewrite
+            if isinstance(hardware, Cpu):
+                return CpuContractionSpace(*common, hardware)
+            return GpuContractionSpace(*common, hardware, self.program.problem.precision == "tf32")
         if not isinstance(step, Kernel) or not is_tunable(step):
             return Space()
         return (
@@ -89,7 +93,9 @@ def make_plan(graph: Graph, target: Target, libraries: Collection[str] = (), rew
 
     `rewrites` admits algebra that rounds differently, which only the judge can accept.
     """
-    graph = prepare_contractions(move_sums(graph) if rewrites else graph, target)
+    graph = prepare_contractions(
+        move_sums(graph) if rewrites else graph, target, rewrites and "cudnn" in libraries
+    )
     graph = separate_windows(graph, _DENSEST_VECTOR_STRIDE) if target.kind == "cpu" else graph
-    program = make_program(round_compared_products(graph), fused=True)
+    program = make_program(round_compared_products(pad_before_scans(graph)), fused=True)
     return Plan(program, target, frozenset(libraries), rewrites, graph.rewrites)

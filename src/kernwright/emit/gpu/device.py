@@ -292,13 +292,13 @@ class DevicePrinter(ScalarPrinter):
             self.store_vector(store, arrays[store.value], when)
 
     def store_vector(self, store: Store, values: str, when: str) -> None:
-        multiples = self.lanes.multiples(store.offset)
-        if self.lanes.stride(store.offset) == 1 and not any(
-            s.at(self.dims) % self.settings.vec for s in multiples
-        ):
+        stride = self.lanes.stride(store.offset)
+        multiples = self.lanes.multiples(store.offset + (stride == -1))
+        if stride in (1, -1) and not any(size.at(self.dims) % self.settings.vec for size in multiples):
             self.packed.append(store.buffer)
             self.multiples += multiples
-            self.code.add(f"{when}kw::store(&{self.buffer(store)}[{self.index(store.offset)}], {values});")
+            function = "kw::store" if stride == 1 else "kw::store_reversed"
+            self.code.add(f"{when}{function}(&{self.buffer(store)}[{self.index(store.offset)}], {values});")
             return
         with self.each_lane():
             place = f"{self.buffer(store)}[{self.index(store.offset)}]"

@@ -29,6 +29,18 @@ template <class T, int N>
 struct Pack {
   Words<T, N> held;
   KW_INLINE void load(const T* from) { held = *reinterpret_cast<const Words<T, N>*>(from); }
+  // Also brings the 256 bytes around it to L2: for short runs, whose neighbours another block reads.
+  KW_INLINE void load_ahead(const T* from) {
+#if defined(__NVCC__) && __CUDA_ARCH__ >= 800 && !defined(KERNWRIGHT_EMULATOR)
+    if constexpr (sizeof held == 8) {
+      uint64_t bits;
+      asm("ld.global.nc.L2::256B.b64 %0, [%1];" : "=l"(bits) : "l"(from));
+      held = bit_cast<Words<T, N>>(bits);
+      return;
+    }
+#endif
+    load(from);
+  }
   KW_INLINE auto operator[](int j) const {
     if constexpr (!is_half<T>) return held.words[j];
     else if constexpr (N == 1) return float(held.words[0]);
@@ -50,6 +62,15 @@ KW_INLINE Words<T, N> packed(const Value (&values)[N]) {
 template <class T, class Value, int N>
 KW_INLINE void store(T* to, const Value (&values)[N]) {
   *reinterpret_cast<Words<T, N>*>(to) = packed<T>(values);
+}
+
+// The first value goes to `to`, and the others below it.
+template <class T, class Value, int N>
+KW_INLINE void store_reversed(T* to, const Value (&values)[N]) {
+  Value turned[N];
+#pragma unroll
+  for (int j = 0; j < N; ++j) turned[j] = values[N - 1 - j];
+  store(to - (N - 1), turned);
 }
 
 // The aligned packs around a vector's taps: lane j reads the elements STRIDE * j + FIRST to LAST past the

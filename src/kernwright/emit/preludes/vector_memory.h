@@ -336,6 +336,14 @@ KW_INLINE void store(T* to, V values, Live live) {
   else store_lanes(values, live, [&](int j) { return to + j; });
 }
 
+// The first lane goes to `to`, and the others below it.
+template <class T, class V, class Live>
+KW_INLINE void store_reversed(T* to, V values, Live live) {
+  constexpr int W = Live::width;
+  if (live.bits == All<W>::bits) store(to - (W - 1), slice<W - 1, -1>(values, values), All<W>{});
+  else store_lanes(values, live, [&](int j) { return to - j; });
+}
+
 // A block of elements, turned so that its columns become rows. The padding spreads them over the cache.
 template <class T, int SIDE>
 struct Square {
