@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from functools import cached_property
 from kernwright.machine import Gpu
 from kernwright.problem.model import Dims
 from kernwright.schedule.access import lanes_for, prefers_rows, scattered_bytes, streams, turned_loads
-from kernwright.schedule.axes import flattened
+from kernwright.schedule.axes import flattened, stacked
 from kernwright.schedule.knobs import Settings, Space, knob, power_of_two_at_least, powers_of_two
 from kernwright.schedule.passes import can_split, has_online_sums, passes_of, with_online_sums
 from kernwright.schedule.scalar import Fold, Load, find
@@ -26,8 +27,14 @@ IN_FLIGHT_BYTES = 64
 SHORTEST_SKEWED = 256
 # Accesses of fewer bytes leave a kernel bound by its instructions.
 NARROW_BYTES = 8
+LINE_BYTES = 128
 IN_REGISTERS, IN_SHARED_MEMORY = 1, 2
 MOST_SHARED_BYTES = 48 << 10
+# Merging this many partial totals from L2 is cheap beside reading one tile from memory.
+PARTS_FOR_A_TILE = 512
+MOST_STACKED_LOADS = 72
+# Splitting a thread's position into coordinates costs about as much as this many loads.
+LOADS_TO_FIND_PLACE = 8
 
 
 @dataclass(frozen=True)
@@ -144,14 +151,14 @@ class GpuSpace(Space):
             "threads": (1,) if kernel.scans and settings.across_rows else powers_of_two(1, MAX_BLOCK),
             "rows": powers_of_two(1, 256) if kernel.columns or settings.turned else (1,),
             "items": (1,) if settings.turned == IN_REGISTERS else items,
-            "blocks": (0, *(count * n for n in (1, 2, 4, 8, 16))) if can_split(kernel) else (0,),
+            "blocks": (0, *(count * n for n in powers_of_two(1, 256))) if can_split(kernel) else (0,),
             "online": switch if has_online_sums(kernel) else (0,),
             "resident": switch if kernel.columns and not settings.blocks else (0,),
             "cluster": powers_of_two(1, MAX_CLUSTER if self.has_clusters and is_one_row else 1),
             "skewed": switch if can_skew and (settings.skewed or self.gains_from_skew(settings)) else (0,),
             "turned": (0, IN_REGISTERS, IN_SHARED_MEMORY) if turned_loads(kernel, self.dims)[1] else (0,),
             "stack": powers_of_two(
-                1, min(8, max(1, kernel.rows[-2].extent.at(self.dims) // 2)) if can_stack else 1
+                1, min(16, max(1, kernel.rows[-2].extent.at(self.dims) // 2)) if can_stack else 1
             ),
         }
 
@@ -215,9 +222,11 @@ class GpuSpace(Space):
         is_local = settings.resident and settings.cluster == 1
         return settings.changed(online=int(has_online_sums(kernel) and not is_local))
 
+    def access_bytes(self, vec: int) -> int:
+        return vec * min((access.buffer.dtype.size for access in streams(self.kernel, self.dims)), default=4)
+
     def is_narrow(self, vec: int) -> bool:
-        sizes = [access.buffer.dtype.size for access in streams(self.kernel, self.dims)]
-        return vec * min(sizes, default=4) < NARROW_BYTES
+        return self.access_bytes(vec) < NARROW_BYTES
 
     @property
     def tile_limits(self) -> tuple[int, int]:
@@ -229,7 +238,7 @@ class GpuSpace(Space):
 
     def turned_in_registers(self) -> GpuSettings:
         vec, (height, width) = self.widest(GpuSettings(turned=IN_REGISTERS)), self.tile_limits
-        block = 128 if vec * self.kernel.writes[0].dtype.size >= 16 else 256
+        block = {16: 128, 8: 512}.get(min(vec * self.kernel.writes[0].dtype.size, 16), 256)
         threads = min(max(1, width // vec), block // min(16, max(1, height // vec)))
         return GpuSettings(vec, threads, block // threads, turned=IN_REGISTERS)
 
@@ -245,9 +254,26 @@ class GpuSpace(Space):
         items = 1 if is_stencil else max(1, start.items // 2)
         while items > 1 and self.rows < 2 * self.enough_threads * start.vec * items:
             items //= 2
-        # Without vectors, only a stack of rows shares its loads and the work of finding them.
-        stack = min(4, self.choices(start)["stack"][-1]) if start.vec == 1 else 1
-        return start.changed(items=items, threads=128 if start.vec > 1 else 256, stack=stack)
+        # With short vectors or none, only a stack of rows shares its loads and the work of finding them.
+        stack = 1
+        while start.vec <= 2 and 2 * stack in self.choices(start)["stack"] and self.pays_to_double(stack):
+            stack *= 2
+        return start.changed(items=items, threads=128 if start.vec > 1 or stack > 4 else 256, stack=stack)
+
+    def pays_to_double(self, stack: int) -> bool:
+        height = self.kernel.rows[-2].extent.at(self.dims)
+        loads = {n: len(stacked(self.kernel, n).loads) for n in (stack, 2 * stack)}
+        low, high = (-(-height // n) * (count + LOADS_TO_FIND_PLACE) for n, count in loads.items())
+        is_roomy = loads[2 * stack] <= MOST_STACKED_LOADS and self.rows >= 2 * stack * self.enough_threads
+        return high < 0.85 * low and (stack < 4 or is_roomy)
+
+    def pieces(self, start: GpuSettings) -> int:
+        """Many short blocks keep every multiprocessor busy to the end, but each leaves a total to merge."""
+        tiles = self.rows * -(-self.length // start.capacity)
+        blocks = min(tiles // 2, math.isqrt(PARTS_FOR_A_TILE * self.rows * tiles))
+        return self.gpu.multiprocessors * min(
+            max(power_of_two_at_least(blocks // self.gpu.multiprocessors), 8), 256
+        )
 
     def most_items(self, vec: int) -> int:
         return 1 << min(16, max(1, HELD_BYTES // (vec * self.read_bytes))).bit_length() - 1
@@ -255,7 +281,9 @@ class GpuSpace(Space):
     def along(self, start: GpuSettings) -> GpuSettings:
         vectors, items, most_items = -(-self.length // start.vec), start.items, self.most_items(start.vec)
         is_read_again, can_share = self.passes > 1, not self.kernel.scans
-        if is_read_again and can_share and self.has_clusters and 512 * most_items < vectors:
+        # Odd rows gain less from a cluster than from one large block.
+        in_one_block = (MAX_BLOCK if start.skewed else 512) * most_items
+        if is_read_again and can_share and self.has_clusters and in_one_block < vectors:
             cluster = min(MAX_CLUSTER, power_of_two_at_least(-(-vectors // (256 * most_items))))
             threads = power_of_two_at_least(-(-vectors // (cluster * most_items)))
             if threads <= MAX_BLOCK and (self.rows * cluster >= self.gpu.multiprocessors or threads <= 512):
@@ -263,12 +291,13 @@ class GpuSpace(Space):
         # A scan that is cut into pieces reads its input twice.
         is_few = self.rows < self.gpu.multiprocessors * (2 if can_share else 0.5)
         if is_few and can_split(self.kernel) and vectors > MAX_BLOCK * most_items:
-            return start.changed(blocks=8 * self.gpu.multiprocessors)
+            return start.changed(blocks=self.pieces(start))
         threads = min(power_of_two_at_least(-(-vectors // items)), MAX_BLOCK if is_read_again else 256)
         # Two blocks on a multiprocessor take turns loading and storing; one of 1024 threads is often alone.
         threads = 512 if threads > 512 and vectors <= 512 * most_items else threads
-        # A row's threads should at least read whole sectors together.
-        threads = max(threads, min(power_of_two_at_least(vectors), 8))
+        # A row's threads should at least read two sectors together.
+        fewest = 4 if self.access_bytes(start.vec) >= 16 else 8
+        threads = max(threads, min(power_of_two_at_least(vectors), fewest))
         while threads < min(vectors, MAX_BLOCK) and self.rows * threads < self.enough_threads:
             threads *= 2
         settings = start.changed(threads=threads, rows=max(1, 128 // threads))
@@ -297,10 +326,16 @@ class GpuSpace(Space):
             return self.holding(
                 start.changed(threads=threads, rows=max(256 // threads, min(rows, 16))), self.length
             )
+        if self.is_narrow(vec):  # A block should read whole lines, and a thread have enough bytes in flight.
+            rows = min(LINE_BYTES // self.access_bytes(vec), power_of_two_at_least(vectors))
+            items = self.most_items(vec) if self.length >= 256 else items
         threads = 256 // rows
         while threads > 1 and (threads * items > self.length or vectors * threads >= 8 * self.enough_threads):
             threads //= 2
+        rows = 256 // threads
+        if self.is_narrow(vec) and self.length >= 1024 and threads < 4:
+            threads = 4
         is_short = vectors * threads < self.enough_threads and self.length >= 8 * threads * items
         return start.changed(
-            threads=threads, rows=256 // threads, blocks=4 * self.gpu.multiprocessors * is_short
+            threads=threads, rows=rows, items=items, blocks=4 * self.gpu.multiprocessors * is_short
         )

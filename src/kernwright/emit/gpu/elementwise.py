@@ -170,7 +170,7 @@ class TurnedPrinter(_TilePrinter):
             name = self.names.fresh(f"{load.buffer.name}_turned")
             self.code.add(f"kw::Pack<{element_type(load.buffer.dtype)}, VEC> {name}[VEC];")
             with self.each_lane():
-                self.code.add(f"{name}[j].load(&{self.buffer(load)}[{self.index(load.offset)}]);")
+                self.code.add(f"{name}[j].load_ahead(&{self.buffer(load)}[{self.index(load.offset)}]);")
             self.in_registers[load] = Code(f"{name}[j][i]"), False
             self.packed.append(load.buffer)
             self.multiples += self.lanes.along(band).multiples(load.offset)
