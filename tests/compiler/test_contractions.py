@@ -141,18 +141,30 @@ def three_by_three(x, w, u):
     )
 
 
-@pytest.mark.parametrize(("dtype", "arch"), [(F32, None), (F64, "avx2"), (F16, None)])
-def test_winograds_transforms(dtype, arch):
+@pytest.mark.parametrize(
+    ("dtype", "kind", "arch", "outputs"),
+    [
+        (F32, "cpu", None, 14),
+        (F64, "cpu", "avx2", 14),
+        (F16, "cpu", None, 14),
+        (F32, "hip", None, 60),
+        (BF16, "cuda", None, 20),
+        pytest.param(F32, "cuda", None, 60, marks=pytest.mark.gpu),
+    ],
+)
+def test_winograds_transforms(dtype, kind, arch, outputs):
     def arguments(batch, outputs, *image):
-        return draw(dtype, (batch, 13, *image), (outputs, 13, 2, 3, 3), (26, 13, 3, 3))
+        return draw(dtype, (batch, 13, *image), (outputs, 13, 2, 3, 3), (38, 13, 3, 3))
 
-    target = targets.resolve(targets.TargetOptions("cpu", arch, threads=2))
-    subject = Traced(three_by_three, arguments(3, 14, 3, 9, 37))
+    on_cpu = kind == "cpu"
+    target = targets.resolve(targets.TargetOptions("cpu", arch, threads=2)) if on_cpu else target_for(kind)
+    subject = Traced(three_by_three, arguments(3 if on_cpu else 300, outputs, 3, 9, 37))
     plan = make_plan(subject.graph, target, rewrites=True)
     schedule = plan.default_schedule()
     kernel = Kernel(subject, target, emit.tuned(plan, schedule, ["g++"]))
     assert "tiled_convolution" not in kernel.source and len(plan.rewrites(schedule)) == 5
-    for dims in [(3, 14, 3, 9, 37), (1, 1, 1, 1, 1), (2, 7, 2, 2, 150), (9, 25, 4, 7, 6)]:
+    dim_sets = [(1, 1, 1, 1, 1), (2, 70, 2, 3, 6), (3, 14, 3, 9, 37), (2, 7, 2, 2, 150), (9, 25, 4, 7, 6)]
+    for dims in dim_sets[: None if target.execution == "native" else 2]:
         check(kernel, arguments(*dims), misaligned=True)
     x, *weights = arguments(2, 7, 2, 8, 8)
     x[0, 3, 0, 4, 5] = torch.nan

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions: which become plain sums, and the back end and knobs of the rest."""
+"""Matrix products and convolutions: which become plain sums, and the knobs of the rest."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from kernwright.graph.index import Index, product
 from kernwright.graph.nodes import Convolution, Graph, Matmul, Node, places
 from kernwright.graph.operators.windows import LONGEST_SERIAL_WINDOW
 from kernwright.graph.rewrite import depth, expand_contractions, rewrite
-from kernwright.machine import Cpu, Gpu, Target
-from kernwright.problem.model import Dims, Problem
-from kernwright.schedule.knobs import Settings, Space, knob, powers_of_two
+from kernwright.machine import Cpu, Target
+from kernwright.problem.model import Dims
+from kernwright.schedule.knobs import Settings, Space, knob
 
 # The values of the `library` knob. Stored schedules hold these numbers, so new names go at the end.
 BACK_ENDS = ("tiled", "onednn", "openblas", "cublas", "cublaslt", "cudnn", "rocblas")
@@ -25,28 +25,22 @@ _RANKS = (0, 1, 2, 3)
 # A sum this short costs less than the store of its result.
 _FEW_PRODUCTS = 4
 # Matrices this small would fill a fraction of one tile.
-_TINY_SIDE = 8
-# With this many products for each output, a change of layout costs little beside them.
-_DEEP = 256
-_SMALL_IMAGE = 32 * 32
-# With fewer channels, in or out, Winograd's transforms cost more than they save.
-_FEWEST_TRANSFORMED = 12
+TINY_SIDE = 8
+_FFT_CHANNELS, _FFT_TAPS = 64, 15
 # Each phase's description is a kernel argument, and those have 4 KB in all.
 PHASES_IN_A_LAUNCH = 8
-# Rows, columns, and a thread's own of each, with a rough speed relative to the first.
-_GPU_TILES = {
-    (128, 128, 8, 8): 1.0,
-    (64, 64, 8, 4): 0.92,
-    (32, 128, 8, 4): 0.9,
-    (16, 128, 4, 4): 0.7,
-    (32, 32, 4, 4): 0.5,
-}
 
 
-def prepare_contractions(graph: Graph, target: Target) -> Graph:
+def prepare_contractions(graph: Graph, target: Target, has_fft: bool) -> Graph:
     """Leaves only the contractions that deserve a step of their own, each in its fastest form."""
-    if target.kind != "cpu":
-        graph = rewrite(graph, lambda _, node: _untransposed(node) if isinstance(node, Convolution) else node)
+    has_fft = has_fft and target.kind == "cuda" and graph.problem.precision == "strict"
+
+    def change(_: Node, node: Node) -> Node:
+        if not isinstance(node, Convolution) or (has_fft and suits_fft(node, graph.problem.dims)):
+            return node
+        return _untransposed(node)
+
+    graph = graph if target.kind == "cpu" else rewrite(graph, change)
     dim_sets = graph.problem.dim_sets
     return expand_contractions(graph, lambda node: _is_memory_bound(node, dim_sets))
 
@@ -54,6 +48,20 @@ def prepare_contractions(graph: Graph, target: Target) -> Graph:
 def phase_count(node: Convolution) -> int:
     """A transposed convolution is an ordinary one for each remainder of a position by the stride."""
     return math.prod(node.stride) if node.transposed else 1
+
+
+def is_three_by_three(node: Convolution) -> bool:
+    """Whether it has floats, and 3x3 neighbouring taps at stride 1 on its last two axes."""
+    window = (*node.inputs[1].shape[2:][-2:], *node.stride[-2:], *node.dilation[-2:])
+    return window == (3, 3, 1, 1, 1, 1) and phase_count(node) == 1 and node.dtype.is_float
+
+
+def suits_fft(node: Convolution, dims: Dims) -> bool:
+    """cuDNN offers its tiled FFT only for a transposed convolution. It repays many taps and channels."""
+    if not node.transposed or node.dtype is not DType.F32 or (*node.stride, *node.dilation) != (1, 1, 1, 1):
+        return False
+    inputs, outputs, *taps = (size.at(dims) for size in node.inputs[1].shape)
+    return node.groups == 1 and min(inputs, outputs) >= _FFT_CHANNELS and math.prod(taps) >= _FFT_TAPS
 
 
 def _output_padding(node: Convolution) -> list[Index]:
@@ -89,7 +97,7 @@ def _is_memory_bound(node: Matmul | Convolution, dim_sets: Sequence[Dims]) -> bo
     """Whether a sum of products, fused with its neighbours, serves better than a kernel that reuses tiles."""
     if isinstance(node, Matmul):
         sides = [[size.at(dims) for size in (*node.shape[-2:], depth(node))] for dims in dim_sets]
-        is_thin = all(min(m, n, k) == 1 or max(m, n, k) <= _TINY_SIDE for m, n, k in sides)
+        is_thin = all(min(m, n, k) == 1 or max(m, n, k) <= TINY_SIDE for m, n, k in sides)
         return is_thin or node.rank > 3 or node.dtype is DType.BOOL
     length = depth(node).constant
     if length is None or length > LONGEST_SERIAL_WINDOW or phase_count(node) > 1:
@@ -171,7 +179,7 @@ class ContractionSpace(Space):
         return plain.changed(transforms=self.choices(plain)["transforms"][-1])
 
     def has_transforms(self, back_end: str) -> bool:
-        return back_end == "cudnn" and self.node.dtype.size >= 4
+        raise NotImplementedError
 
     def choices(self, settings: ContractionSettings) -> Mapping[str, tuple[int, ...]]:
         return {
@@ -196,160 +204,5 @@ class ContractionSpace(Space):
             yield from (settings.changed(algorithm=rank) for rank in _RANKS)
 
 
-def _used_share(size: int, tile: int) -> float:
+def used_share(size: int, tile: int) -> float:
     return size / (-(-size // tile) * tile) if size else 1.0
-
-
-@dataclass(frozen=True)
-class CpuContractionSpace(ContractionSpace):
-    cpu: Cpu
-
-    @property
-    def lanes(self) -> int:
-        return lanes_of(self.node.dtype, self.cpu)
-
-    def has_transforms(self, back_end: str) -> bool:
-        """Winograd's, for 3x3 taps at stride 1, where enough products repay each transform."""
-        node = self.node
-        if back_end != "tiled" or not isinstance(node, Convolution) or not node.dtype.is_float:
-            return False
-        window = (*node.inputs[1].shape[2:][-2:], *node.stride[-2:], *node.dilation[-2:])
-        if window != (3, 3, 1, 1, 1, 1) or phase_count(node) > 1:
-            return False
-        _, outputs, positions = self.sides
-        is_deep = self._products(node) >= 9 * _FEWEST_TRANSFORMED and outputs >= _FEWEST_TRANSFORMED
-        # The weights are transformed on every call.
-        return is_deep and positions >= max(256 * self.cpu.threads, self._products(node) // 2)
-
-    def ranking(self) -> Sequence[str]:
-        node = self.node
-        if node.dtype is DType.BF16 and self.cpu.isa == "avx512":
-            # oneDNN multiplies pairs of them at once, so it repays its reorders twice as soon.
-            is_shallow = isinstance(node, Convolution) and self._products(node) < _DEEP // 2
-            return ("tiled", "onednn") if is_shallow else ("onednn", "tiled")
-        if isinstance(node, Convolution):
-            if node.dtype is not DType.F32:
-                return ("tiled",)
-            is_transformed = self.may_transform and self.has_transforms("tiled")
-            prefers_onednn = self._repays_reorders(node) and not is_transformed
-            return ("onednn", "tiled") if prefers_onednn else ("tiled", "onednn")
-        if node.dtype not in (DType.F32, DType.F64):
-            return ("tiled",)
-        # The tiled kernel has been timed against OpenBLAS only on x86, where it is the faster.
-        others = ("tiled", "openblas") if self.cpu.isa.startswith("avx") else ("openblas", "tiled")
-        if node.dtype is DType.F64:
-            return others
-        return (*others, "onednn") if self.sides[1] <= _TINY_SIDE else ("onednn", *others)
-
-    def _products(self, node: Convolution) -> int:
-        """For each output, on average."""
-        return depth(node).at(self.dims) // phase_count(node)
-
-    def _repays_reorders(self, node: Convolution) -> bool:
-        """oneDNN's vectors hold channels. Ours hold positions, and suffer where images are small."""
-        pixels, given = (product(image.shape[2:]).at(self.dims) for image in (node, node.inputs[0]))
-        products = self._products(node) if self.sides[1] >= self.lanes else 0
-        if not node.transposed and (max(node.stride) > 2 or math.prod(node.stride) > 4):
-            # oneDNN reorders an input many times the output's size, which pays only against idle lanes.
-            return products >= _DEEP // 2 and _used_share(node.shape[-1].at(self.dims), self.lanes) < 0.75
-        # Ours multiplies the zeros around the image of a transposed convolution.
-        is_padded = node.transposed and phase_count(node) == 1 and pixels > 1.15 * given
-        return products >= _DEEP and (pixels <= _SMALL_IMAGE or is_padded)
-
-    def tile_choices(self) -> Mapping[str, tuple[int, ...]]:
-        return {
-            "rows": (1, 2, 3, 4, 6, 8, 12),
-            "columns": tuple(self.lanes * vectors for vectors in (2, 3, 4, 6, 8)),
-            "depth": (128, 256, 384, 512, 768),
-            "cache_kb": powers_of_two(64, 2048),
-        }
-
-    def is_valid(self, settings: ContractionSettings) -> bool:
-        # Beside the sums: a row of the right operand, and one element of the left.
-        registers = (settings.rows + 1) * (settings.columns // self.lanes) + 1
-        return super().is_valid(settings) and registers <= self.cpu.vector_registers
-
-    def tiles(self) -> list[ContractionSettings]:
-        choices = self.tile_choices()
-        cache_kb = max(kb for kb in choices["cache_kb"] if kb << 10 <= max(self.cpu.l2_bytes // 2, 64 << 10))
-        tiles = [
-            ContractionSettings(rows=rows, columns=columns, depth=384, cache_kb=cache_kb)
-            for rows in choices["rows"]
-            for columns in choices["columns"]
-        ]
-
-        def speed(tile: ContractionSettings) -> float:
-            """Multiplications for each load, where a vector costs two, over the rows that are real."""
-            vectors = tile.columns // self.lanes
-            products = tile.rows * vectors
-            return (
-                _used_share(self.sides[1], tile.rows) * products / (products + (tile.rows + 2 * vectors) / 2)
-            )
-
-        return sorted(filter(self.is_valid, tiles), key=speed, reverse=True)
-
-
-@dataclass(frozen=True)
-class GpuContractionSpace(ContractionSpace):
-    gpu: Gpu
-    allows_tf32: bool
-
-    def ranking(self) -> Sequence[str]:
-        node = self.node
-        if not node.dtype.is_float:
-            return ("tiled",)
-        if isinstance(node, Matmul):
-            # HIP source calls no CUDA library, even where it is built for an NVIDIA GPU.
-            return ("cublas", "cublaslt", "tiled") if self.target.kind == "cuda" else ("rocblas", "tiled")
-        if self.target.kind != "cuda":
-            return ("tiled",)
-        # Its kernels for a strided gradient are fast only on tensor cores.
-        has_tensor_cores = node.dtype.is_half or (node.dtype is DType.F32 and self.allows_tf32)
-        is_slow = 1 < phase_count(node) <= PHASES_IN_A_LAUNCH and not has_tensor_cores
-        return ("tiled", "cudnn") if is_slow else ("cudnn", "tiled")
-
-    def tile_choices(self) -> Mapping[str, tuple[int, ...]]:
-        return {
-            "rows": powers_of_two(8, 128),
-            "columns": powers_of_two(32, 256),
-            "own_rows": (4, 8),
-            "own_columns": (4, 8),
-        }
-
-    def is_valid(self, settings: ContractionSettings) -> bool:
-        if not super().is_valid(settings):
-            return False
-        words = max(self.node.dtype.size // 4, 1)
-        sums = settings.own_rows * settings.own_columns
-        threads = settings.rows * settings.columns // sums
-        # A thread carries an eighth of the threads' lines; shared memory holds two turns of eight steps.
-        carried = (settings.rows + settings.columns) * 8 // threads
-        shared_bytes = 2 * 8 * (settings.rows + settings.columns + 8) * 4 * words
-        return 64 <= threads <= 256 and sums * words <= 64 and carried <= 17 and shared_bytes <= 48 << 10
-
-    def tiles(self) -> list[ContractionSettings]:
-        count, rows, columns = self.sides
-
-        def speed(tile: ContractionSettings) -> float:
-            blocks = count * -(-rows // tile.rows) * -(-columns // tile.columns)
-            used = _used_share(rows, tile.rows) * _used_share(columns, tile.columns)
-            return used * min(blocks / (2 * self.gpu.multiprocessors), 1) * tiles[tile]
-
-        tiles = {
-            ContractionSettings(rows=down, columns=across, own_rows=own_rows, own_columns=own_columns): share
-            for (down, across, own_rows, own_columns), share in _GPU_TILES.items()
-        }
-        return sorted(filter(self.is_valid, tiles), key=speed, reverse=True)
-
-
-def contraction_space(
-    node: Matmul | Convolution,
-    target: Target,
-    problem: Problem,
-    installed: frozenset[str],
-    may_transform: bool,
-) -> ContractionSpace:
-    hardware, common = target.hardware, (node, target, problem.dims, installed, may_transform)
-    if isinstance(hardware, Cpu):
-        return CpuContractionSpace(*common, hardware)
-    return GpuContractionSpace(*common, hardware, allows_tf32=problem.precision == "tf32")

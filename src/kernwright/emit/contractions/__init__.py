@@ -30,6 +30,7 @@ class _BackEnd:
 _THREADS, _CUDA = "contraction_threads.h", "cuda_libraries.h"
 _TILED_CPU = _BackEnd((_THREADS, "tiled_cpu.h", "tiled_cpu_convolution.h", "winograd_cpu.h"))
 _TILED_GPU = _BackEnd(("tiled_gpu.h",), scratch=())
+_WINOGRAD_GPU = _BackEnd(("tiled_gpu.h", "winograd_gpu.h"))
 _LIBRARIES = {
     "onednn": _BackEnd(
         (_THREADS, "onednn_calls.h"), ("map", "memory", "vector", "oneapi/dnnl/dnnl.h"), ("convolution",)
@@ -44,9 +45,10 @@ _LIBRARIES = {
 
 def contraction_routine(context: Context, step: Contraction, settings: ContractionSettings) -> Routine:
     node, is_gpu = step.node, context.dialect.is_gpu
-    back_end = _LIBRARIES.get(settings.back_end, _TILED_GPU if is_gpu else _TILED_CPU)
+    own = _TILED_CPU if not is_gpu else _WINOGRAD_GPU if settings.transforms else _TILED_GPU
+    back_end = _LIBRARIES.get(settings.back_end, own)
     operation = "product" if isinstance(node, Matmul) else "convolution"
-    method = "winograd" if back_end is _TILED_CPU and settings.transforms else settings.back_end
+    method = "winograd" if back_end is own and settings.transforms else settings.back_end
     function = f"kw::{method}_{operation}"
     knobs, shape_of = context.device_name(step, "knobs"), context.device_name(step, "shape")
 
@@ -97,6 +99,8 @@ def _knobs(context: Context, dtype: DType, settings: ContractionSettings) -> str
         lanes = lanes_of(dtype, hardware)
         tile = _named(LANES=lanes, ROWS=settings.rows, VECTORS=settings.columns // lanes)
         name, values = "Tiling", tile + _named(DEPTH=settings.depth, CACHE_KB=settings.cache_kb)
+    elif settings.transforms:
+        return f"kw::PatchTiling<{_named(ROWS=min(max(settings.rows, 32), 64))[0]}>"
     else:
         tile = _named(ROWS=settings.rows, COLUMNS=settings.columns)
         name, values = "Tiling", tile + _named(OWN_ROWS=settings.own_rows, OWN_COLUMNS=settings.own_columns)
