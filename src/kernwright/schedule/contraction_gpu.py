@@ -22,13 +22,16 @@ from kernwright.schedule.contraction import (
 from kernwright.schedule.knobs import powers_of_two
 
 _MOST_CUDNN_TAPS, _FEWEST_CHANNELS = 32, 8
-# Rows, columns, and a thread's own of each, with a rough speed relative to the first.
+# Rows, columns, and a thread's own of each. The speeds are relative, from fp32 convolutions on an H100:
+# without padding, and with it, where each line that a thread carries keeps its coordinates in registers.
 _GPU_TILES = {
-    (128, 128, 8, 8): 1.0,
-    (64, 64, 8, 4): 0.92,
-    (32, 128, 8, 4): 0.9,
-    (16, 128, 4, 4): 0.7,
-    (32, 32, 4, 4): 0.5,
+    (64, 128, 8, 8): (1.0, 0.9),
+    (64, 64, 8, 4): (0.88, 1.0),
+    (128, 128, 8, 8): (0.8, 0.9),
+    (32, 128, 8, 4): (0.82, 0.85),
+    (16, 256, 4, 8): (0.6, 0.46),
+    (16, 128, 4, 4): (0.58, 0.57),
+    (32, 32, 4, 4): (0.5, 0.5),
 }
 
 
@@ -73,7 +76,9 @@ class GpuContractionSpace(ContractionSpace):
             return back_end == "cudnn" and node.dtype.size >= 4
         if not is_three_by_three(node) or node.transposed or node.dtype is DType.F64:
             return False
-        is_full = depth(node).at(self.dims) >= 9 * _FEWEST_CHANNELS and self.sides[1] > 16
+        # A block has 32 channels at least. Half of them repay the transforms only in a longer sum.
+        outputs, channels = self.sides[1], depth(node).at(self.dims) // 9
+        is_full = outputs >= 16 and channels >= _FEWEST_CHANNELS * (1 if outputs > 16 else 2)
         return is_full and self._blocks(32, 128) >= self.gpu.multiprocessors
 
     def tile_choices(self) -> Mapping[str, tuple[int, ...]]:
@@ -97,14 +102,15 @@ class GpuContractionSpace(ContractionSpace):
 
     def tiles(self) -> list[ContractionSettings]:
         _, rows, columns = self.sides
+        is_padded = isinstance(self.node, Convolution) and (self.node.transposed or any(self.node.padding))
 
         def speed(tile: ContractionSettings) -> float:
             blocks = self._blocks(tile.rows, tile.columns)
             used = used_share(rows, tile.rows) * used_share(columns, tile.columns)
-            return used * min(blocks / (2 * self.gpu.multiprocessors), 1) * tiles[tile]
+            return used * min(blocks / (2 * self.gpu.multiprocessors), 1) * tiles[tile][is_padded]
 
         tiles = {
-            ContractionSettings(rows=down, columns=across, own_rows=own_rows, own_columns=own_columns): share
-            for (down, across, own_rows, own_columns), share in _GPU_TILES.items()
+            ContractionSettings(rows=down, columns=across, own_rows=own_rows, own_columns=own_columns): speeds
+            for (down, across, own_rows, own_columns), speeds in _GPU_TILES.items()
         }
         return sorted(filter(self.is_valid, tiles), key=speed, reverse=True)
