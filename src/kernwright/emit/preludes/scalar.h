@@ -34,6 +34,12 @@ KW_INLINE T maximum(T a, T b) {
 // A NaN on either side wins.
 template <class T>
 KW_INLINE T minimum(T a, T b) {
+#if defined(__NVCC__) && __CUDA_ARCH__ >= 800 && !defined(KERNWRIGHT_EMULATOR)
+  if constexpr (std::is_same_v<T, float>) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
   return (b < a) | (b != b) ? b : a;
 }
 
