@@ -1,14 +1,22 @@
 import json
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+import torch
 from commands import kernwright
 
 from kernwright.errors import BadInput
+from kernwright.graph import trace
+from kernwright.machine import Gpu, Target
+from kernwright.problem.read import problem_from_callable
 from kernwright.tune.suite.campaign import find_problems
 from kernwright.tune.suite.pool import Rules, Seat
 from kernwright.tune.suite.records import Entry
 from kernwright.tune.suite.table import markdown, statistics_of
+from kernwright.tune.tuning import Effort, memory_need
 
 HEAD = """
 import os, time, torch
@@ -115,3 +123,25 @@ def test_the_table_doubts_a_time_under_the_floor():
     credible = [entry("slower", 0.5), entry("level", 1.004)]
     assert "Over 100%" not in markdown(credible, 2)
     assert "which no kernel can beat: faster. " in markdown([*credible, entry("faster", 1.4)], 3)
+
+
+@pytest.mark.parametrize(("budget", "contexts", "fewest"), [(0, 2, 16), (10, 8, 4)])
+def test_gpu_problems_are_admitted_with_room_for_the_processes_of_their_kernels(budget, contexts, fewest):
+    """A search keeps seven kernels loaded beside the judge, and each process has a CUDA context."""
+    graph = trace(problem_from_callable(torch.relu, torch.randn(1000)).problem)
+    h100 = Target("cuda", "sm_90", Gpu("H100", 32, 132, 227 << 10, 50 << 20, 80 << 30))
+    need, capacity = memory_need(graph, h100, Effort(budget)), 64 << 30
+    admitted = Rules(capacity, False).granted([Seat(wish="share", memory_bytes=need) for _ in range(100)])
+    assert fewest <= len(admitted) <= capacity // (contexts * (512 << 20))
+
+
+def test_the_kernelbench_benchmark_times_what_it_can_and_fails_for_the_rest(tmp_path):
+    (refs := tmp_path / "level").mkdir()
+    for name, body in {"relu": "return x.relu()", "mode": "return x.mode()[0]"}.items():
+        (refs / f"{name}.py").write_text(HEAD.replace("1 << 30", "64") + body)
+    script, out = Path(__file__).parents[2] / "benchmarks" / "kernelbench.py", tmp_path / "times.json"
+    done = subprocess.run([sys.executable, script, refs, "--out", out], capture_output=True, text=True)
+    rows = {row["name"]: row for row in json.loads(out.read_text())["rows"]}
+    assert done.returncode == 1 and "mode failed" in done.stdout and "| All | 1 |" in done.stdout
+    ms = rows["relu"]["ms"]
+    assert rows["relu"]["speedup"] == min(ms["eager"], ms["compiled"]) / ms["ours"]

@@ -20,6 +20,8 @@ from kernwright.tune.optimize.promotion import CHAMPION, Heats, confirm
 from kernwright.tune.workshop import Source, Workshop
 
 _SMALLEST_BATCH, _LARGEST_BATCH = 3, 8
+# A batch and the champion, each in a process of its own. The judge keeps fewer than that between races.
+MOST_CONTESTANTS = _LARGEST_BATCH + 1
 # For each contestant at each set of dims.
 _SCREENING_SECONDS, _SCREENING_ROUNDS = 0.06, 3
 _CONFIRMING_SECONDS = 0.08

@@ -19,7 +19,7 @@ from kernwright.schedule.knobs import Schedule
 from kernwright.schedule.work import cost
 from kernwright.tune.gate import Gate
 from kernwright.tune.optimize.subject import Subject
-from kernwright.tune.search import Ablation, Search, SearchLog
+from kernwright.tune.search import MOST_CONTESTANTS, Ablation, Search, SearchLog
 from kernwright.tune.workshop import Source, Workshop
 
 BEST, DEFAULT, BASELINE = "best", "default", "baseline"
@@ -70,7 +70,7 @@ class Tuned:
         return self.verdict.failure or self.baseline_verdict.failure
 
 
-def memory_need(graph: Graph, target: Target) -> int:
+def memory_need(graph: Graph, target: Target, effort: Effort) -> int:
     """What judging is likely to take: the tensors several times over, and the reference's temporaries."""
     problem, unstored = graph.problem, nodes.View | nodes.Fill | nodes.Iota | nodes.Mask
     needs = []
@@ -78,7 +78,9 @@ def memory_need(graph: Graph, target: Target) -> int:
         tensors = sum(math.prod(tensor.shape_at(dims)) * tensor.dtype.size for tensor in problem.tensors)
         sizes = (n.size.at(dims) * n.dtype.size for n in graph.nodes if not isinstance(n, unstored))
         needs.append(4 * tensors + 3 * max(sizes, default=0))
-    return sum(needs) + _PROCESS_BYTES[_family(target)]
+    # On a GPU, each kernel's process has a context of its own and a buffer that flushes L2.
+    processes = MOST_CONTESTANTS if effort.budget and target.kind != "cpu" else 1
+    return sum(needs) + processes * _PROCESS_BYTES[_family(target)]
 
 
 def _family(target: Target) -> str:
@@ -90,7 +92,8 @@ def tune(workshop: Workshop, effort: Effort, gate: Gate, progress: Callable[[str
     progress(f"Compiling for {target.kind} ({target.arch})")
     default = workshop.tuned(workshop.default)
     baseline = None if effort.baseline == "unchecked" else workshop.baseline()
-    gate.admit(memory_need(graph, target), [source.compiling for source in (default, baseline) if source])
+    compiling = [source.compiling for source in (default, baseline) if source]
+    gate.admit(memory_need(graph, target, effort), compiling)
     with Judge(graph.problem, target, special_values="fail") as judge:
         if target.execution == "native" and not default.compiling.done():
             # The compilers are busy anyway, and this makes the first expectation.
