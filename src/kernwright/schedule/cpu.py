@@ -23,6 +23,8 @@ KEPT_BYTES = 256 << 10
 SHORT_ROW = 256
 # Across rows, up to this many columns are streams that the hardware follows side by side.
 FEW_COLUMNS = 16
+# A virtual machine reports its host's whole last cache, most of which its neighbours fill.
+LAST_CACHE_FOR_A_THREAD = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,8 @@ class CpuSpace(Space):
         return all(getattr(settings, name) in values for name, values in self.choices(settings).items())
 
     def alternatives(self, settings: CpuSettings) -> Iterator[Settings]:
+        if settings.prefetch:  # Beyond L2, no other guess depends as much on the machine, or costs as much.
+            yield settings.changed(stream=1 - settings.stream)
         yield settings.changed(online=1 - settings.online, keep=settings.online)
         yield settings.changed(tasks=self.cpu.threads, keep=0)
         if self.kernel.rows and self.kernel.columns and self.length <= 64:
@@ -160,4 +164,5 @@ class CpuSpace(Space):
         in_place = any(store.buffer in self.kernel.reads for store in stores)
         run_bytes = min((extent * store.buffer.dtype.size for store in stores), default=0)
         is_whole_lines = run_bytes >= 2048 or (run_bytes > 0 and run_bytes % 64 == 0)
-        return self.moved_bytes(accesses) > self.cpu.last_cache_bytes and is_whole_lines and not in_place
+        ours = min(self.cpu.last_cache_bytes, max(self.cpu.threads, 2) * LAST_CACHE_FOR_A_THREAD)
+        return self.moved_bytes(accesses) > ours and is_whole_lines and not in_place

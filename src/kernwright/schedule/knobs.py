@@ -42,7 +42,7 @@ class Space:
         return True
 
     def alternatives(self, settings: Any) -> Iterator[Settings]:
-        """Promising settings that change several knobs at once."""
+        """Promising settings, which are tried first. They may change several knobs at once."""
         yield from ()
 
     def knobs(self, settings: Settings) -> tuple[Knob, ...]:
