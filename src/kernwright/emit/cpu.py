@@ -14,7 +14,7 @@ from kernwright.emit.totals import accumulator_type, partial_fields, partial_str
 from kernwright.emit.vectors import VECTOR_TYPES, VectorPrinter, vector_type
 from kernwright.graph.index import ZERO, Axis, Index, ceil_div, flatten, product
 from kernwright.schedule.access import lanes_for, streams, turned_loads, windows_of
-from kernwright.schedule.cpu import KEPT_BYTES, PARALLEL_ELEMENTS, CpuSettings
+from kernwright.schedule.cpu import FEW_COLUMNS, KEPT_BYTES, PARALLEL_ELEMENTS, CpuSettings
 from kernwright.schedule.knobs import power_of_two_at_least
 from kernwright.schedule.passes import (
     Pass,
@@ -164,7 +164,10 @@ class _CpuKernel(VectorPrinter):
                     guard.enter_context(self.scope("if (split == 0)"))
                 with self.each_slot():
                     for store in row_stores:
-                        self.vector_store(store, False) if self.across else self.store(store)
+                        if self.across:
+                            self.vector_store(store, bool(self.settings.stream))
+                        else:
+                            self.store(store)
 
     def declare_kept(self) -> None:
         if self.kept:
@@ -316,8 +319,12 @@ class _CpuKernel(VectorPrinter):
         ]
         for window in windows_of(loads, self.lanes, 1, self.dims)[-_MOST_PREFETCHES:]:
             load = window.shifts[-1][0]
-            step = kernel.rows[-1] if is_cached else kernel.columns[-1] if self.across else None
-            rows = self.settings.tile if is_cached else 1
+            step = kernel.rows[-1] if is_cached else None
+            rows = self.settings.tile
+            if self.across and kernel.row_length.at(self.dims) > FEW_COLUMNS:
+                step = kernel.columns[-1]
+                apart = (load.offset.stride(step) or Index.of(0)).at(self.dims) * load.buffer.dtype.size
+                rows = max(1, _PREFETCH_BYTES // abs(apart)) if apart else 1
             offset = load.offset.substitute({step: step.index + rows}) if step else load.offset
             address = self.address(Store(load.buffer, offset, load))
             lines = -(-window.stride * self.settings.lanes * load.buffer.dtype.size // 64)

@@ -85,7 +85,7 @@ class CpuSpace(Space):
             "online": switch if has_online_sums(kernel) else (0,),
             "keep": switch if whole_rows and not settings.online and worth_keeping(passes) else (0,),
             "prefetch": switch,
-            "stream": switch if passes[-1].stores else (0,),
+            "stream": switch if passes[-1].stores or settings.across_rows else (0,),
             "turned": (0, 32, 64, 128, 256) if turned else (0,),
         }
 
@@ -110,6 +110,8 @@ class CpuSpace(Space):
         read = sum(buffer.dtype.size for buffer in {a.buffer for a in accesses if isinstance(a, Load)}) or 4
         row_bytes, tile, row_tasks = self.length * read, 1, self.rows
         is_side_by_side = across_rows and self.length <= FEW_COLUMNS
+        if is_side_by_side:  # The totals of so few columns are a stream too.
+            accesses = [*accesses, *kernel.stores]
         if across_rows:
             # Long runs keep the hardware's prefetcher busy; later passes want the tile still in cache.
             fitting = cpu.l2_bytes // 2 // (row_bytes * lanes) if len(passes) > 1 else 0
@@ -139,7 +141,7 @@ class CpuSpace(Space):
             "tile": tile if across_rows or self.length > SHORT_ROW or self.rows < 64 * cpu.threads else 8,
             "keep": keeps,
             "turned": 256 if cpu.l2_bytes >= 1 << 20 else 128,
-            "prefetch": self.moved_bytes(accesses) > cpu.l2_bytes * cpu.threads and not is_side_by_side,
+            "prefetch": self.moved_bytes(accesses) > cpu.l2_bytes * cpu.threads,
             "stream": self.outgrows_cache(accesses, extent),
         }
         choices = self.choices(settings)
