@@ -1,12 +1,15 @@
 """Every schedule is right, not only the default one."""
 
 import random
+from dataclasses import replace
 
 import pytest
+import torch
 from compiling import Traced, random_schedule, target_for, with_knobs
 from operator_cases import CASES, make_arguments
 
 from kernwright import targets
+from kernwright.schedule.plan import make_plan
 
 pytestmark = pytest.mark.needs("g++")
 
@@ -44,6 +47,22 @@ def test_a_random_schedule_matches_eager(name, form):
 )
 def test_each_cpu_method(name, knobs, sign):
     assert sign in check_at_every_size(name, "cpu-tuned", with_knobs(**knobs)).source
+
+
+def test_the_totals_of_few_rows_can_be_streamed():
+    knobs = with_knobs(across_rows=1, tile=1, prefetch=1, stream=1)
+    kernel = Traced(lambda x: x.sum(0), (torch.randn(5, 256),)).kernel("cpu-tuned", choose=knobs)
+    assert "kw::stream(&out" in kernel.source
+    for shape in ((5, 256), (3, 77), (100, 2)):
+        kernel.check(torch.randn(shape))
+
+
+@pytest.mark.parametrize(("threads", "rows", "streams"), [(2, 2048, 1), (2, 512, 0), (32, 2048, 0)])
+def test_a_few_threads_do_not_count_on_a_large_hosts_whole_cache(threads, rows, streams):
+    target = target_for("cpu")
+    target = replace(target, hardware=replace(target.hardware, threads=threads, last_cache_bytes=300 << 20))
+    (space,) = make_plan(Traced(torch.relu, (torch.zeros(rows, 4096),)).graph, target).spaces.values()
+    assert space.default().stream == streams
 
 
 def test_what_goes_into_a_scan_is_kept_between_passes():

@@ -34,6 +34,7 @@ _CHUNK = 1 << 14
 # Far enough to cross a page before the hardware's prefetcher would.
 _PREFETCH_BYTES = 4096
 _MOST_PREFETCHES = 9
+_EACH_SLOT = "kw::for_tile<LANES>(tile, tile_end"
 
 
 def cpu_routine(context: Context, kernel: Kernel, settings: CpuSettings) -> Routine:
@@ -53,6 +54,8 @@ class _CpuKernel(VectorPrinter):
         self.dims = context.problem.dims
         self.passes = passes_of(kernel)
         self.is_tiled = self.across or not kernel.columns
+        # Whether a lone vector is whole is asked once for the task, and not at every column.
+        self.has_one_slot = self.across and settings.tile == 1
         self.outer = kernel.rows[:-1] if self.is_tiled else kernel.rows
         self.kept = dict.fromkeys(worth_keeping(self.passes) if settings.keep else (), "")
         self.partial_type = context.device_name(kernel, "partial")
@@ -133,6 +136,8 @@ class _CpuKernel(VectorPrinter):
                 nest.enter_context(self.scope(header))
             if self.is_tiled:
                 self.code.add(f"const int64_t tile_end = kw::smaller(tile + {step}, {extent});")
+            if self.has_one_slot:
+                nest.enter_context(self.vector_loop(_EACH_SLOT))
             self.task(phase)
 
     def outer_loops(self) -> list[str]:
@@ -200,10 +205,10 @@ class _CpuKernel(VectorPrinter):
     @contextmanager
     def each_slot(self) -> Iterator[None]:
         """Run row-level code: once along rows, and for each vector of the tile across them."""
-        if not self.across:
+        if not self.across or self.has_one_slot:
             yield
             return
-        with self.vector_loop("kw::for_tile<LANES>(tile, tile_end"):
+        with self.vector_loop(_EACH_SLOT):
             yield
 
     @contextmanager
