@@ -328,7 +328,7 @@ class _CpuKernel(VectorPrinter):
             rows = self.settings.tile
             if self.across and kernel.row_length.at(self.dims) > FEW_COLUMNS:
                 step = kernel.columns[-1]
-                apart = (load.offset.stride(step) or Index.of(0)).at(self.dims) * load.buffer.dtype.size
+                apart = (load.offset.stride(step) or ZERO).at(self.dims) * load.buffer.dtype.size
                 rows = max(1, _PREFETCH_BYTES // abs(apart)) if apart else 1
             offset = load.offset.substitute({step: step.index + rows}) if step else load.offset
             address = self.address(Store(load.buffer, offset, load))
