@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 from commands import kernwright
+from compiling import target_for
 
 from kernwright.errors import BadInput
 from kernwright.graph import trace
-from kernwright.machine import Gpu, Target
 from kernwright.problem.read import problem_from_callable
 from kernwright.tune.suite.campaign import find_problems
 from kernwright.tune.suite.pool import Rules, Seat
@@ -129,8 +129,7 @@ def test_the_table_doubts_a_time_under_the_floor():
 def test_gpu_problems_are_admitted_with_room_for_the_processes_of_their_kernels(budget, contexts, fewest):
     """A search keeps seven kernels loaded beside the judge, and each process has a CUDA context."""
     graph = trace(problem_from_callable(torch.relu, torch.randn(1000)).problem)
-    h100 = Target("cuda", "sm_90", Gpu("H100", 32, 132, 227 << 10, 50 << 20, 80 << 30))
-    need, capacity = memory_need(graph, h100, Effort(budget)), 64 << 30
+    need, capacity = memory_need(graph, target_for("cuda", "sm_90"), Effort(budget)), 64 << 30
     admitted = Rules(capacity, False).granted([Seat(wish="share", memory_bytes=need) for _ in range(100)])
     assert fewest <= len(admitted) <= capacity // (contexts * (512 << 20))
 

@@ -324,18 +324,21 @@ class _CpuKernel(VectorPrinter):
         ]
         for window in windows_of(loads, self.lanes, 1, self.dims)[-_MOST_PREFETCHES:]:
             load = window.shifts[-1][0]
-            step = kernel.rows[-1] if is_cached else None
-            rows = self.settings.tile
-            if self.across and kernel.row_length.at(self.dims) > FEW_COLUMNS:
-                step = kernel.columns[-1]
-                apart = (load.offset.stride(step) or ZERO).at(self.dims) * load.buffer.dtype.size
-                rows = max(1, _PREFETCH_BYTES // abs(apart)) if apart else 1
+            step, rows = (kernel.rows[-1], self.settings.tile) if is_cached else self.columns_ahead(load)
             offset = load.offset.substitute({step: step.index + rows}) if step else load.offset
             address = self.address(Store(load.buffer, offset, load))
             lines = -(-window.stride * self.settings.lanes * load.buffer.dtype.size // 64)
             for line in range(lines):
                 ahead = 64 * line + (0 if step else _PREFETCH_BYTES)
                 self.code.add(f"{call('kw::prefetch', address, *[ahead] * (ahead > 0))};")
+
+    def columns_ahead(self, load: Load) -> tuple[Axis | None, int]:
+        """Across many columns: their axis, and how many of them make about a page."""
+        if not self.across or self.kernel.row_length.at(self.dims) <= FEW_COLUMNS:
+            return None, 0
+        axis = self.kernel.columns[-1]
+        apart = (load.offset.stride(axis) or ZERO).at(self.dims) * load.buffer.dtype.size
+        return axis, max(1, _PREFETCH_BYTES // abs(apart)) if apart else 1
 
     def kept_offset(self) -> Code:
         columns = self.kernel.columns
@@ -363,6 +366,14 @@ class _BandedKernel(_CpuKernel):
     def outer_loops(self) -> list[str]:
         bands = f"for (int64_t band = 0; band < {self.index(self.outer[-1].extent)}; band += TILE)"
         return [*map(self.loop_header, self.outer[:-1]), bands]
+
+    def columns_ahead(self, load: Load) -> tuple[Axis | None, int]:
+        """Across many columns: their axis, and how many of them make about a page."""
+        if not self.across or self.kernel.row_length.at(self.dims) <= FEW_COLUMNS:
+            return None, 0
+        axis = self.kernel.columns[-1]
+        apart = (load.offset.stride(axis) or ZERO).at(self.dims) * load.buffer.dtype.size
+        return axis, max(1, _PREFETCH_BYTES // abs(apart)) if apart else 1
 
     def kept_offset(self) -> Code:
         row = infix(self.within_band, "*", self.index(self.kernel.row_length))
