@@ -332,7 +332,7 @@ class PatchLoader:
             )
             is_whole = not own.matmul.split and patch.k.extent % own.depth == 0
             with own.when(None if is_whole else exists):
-                for row, values in enumerate(patch.decoded([tile.at(self.item) for tile in held])):
+                for row, values in enumerate(patch.decoded(own, [tile.at(self.item) for tile in held])):
                     own.add(*(k.Assign(words.at(row, n), value) for n, value in enumerate(values)))
             with own.unrolled(line, part):
                 target = self.side.at(stage, 0, top + line.index, left + part.index * chunk)

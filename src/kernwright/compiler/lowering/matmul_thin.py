@@ -167,12 +167,12 @@ class _Thin(Builder):
                 self.define(patch.run, step.index * _SHARING + _MEMBER.index)
                 places = [tile.at() for tile in patch.registers_for(self, "codes")]
                 patch.load(self, places)
-                (words,) = patch.decoded(places)
+                (words,) = patch.decoded(self, places)
                 self.add(*(k.Assign(tokens.at(self.own_token, n), word) for n, word in enumerate(words)))
             with self.unrolled(own):
                 self.find_patch(step.index)
                 for number, (patch, tiles) in enumerate(zip(sides.patches, held, strict=True)):
-                    for line, words in enumerate(patch.decoded([tile.at(own) for tile in tiles])):
+                    for line, words in enumerate(patch.decoded(self, [tile.at(own) for tile in tiles])):
                         at = number, own.index * patch.lines + line
                         self.add(*(k.Assign(weights.at(*at, n), word) for n, word in enumerate(words)))
             self.multiply(tokens, weights)

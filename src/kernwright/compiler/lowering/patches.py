@@ -7,6 +7,7 @@ wherever that rounds as the expression does.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
@@ -18,11 +19,11 @@ from kernwright.compiler.ir.index import Axis, Index
 from kernwright.compiler.ir.intervals import is_exact_in
 from kernwright.compiler.ir.scalar import Apply, Buffer, Const, Expr, Load, Lookup, Rewriter, find, walk
 from kernwright.compiler.ir.tile_matmul import Factor, TileMatmul
-from kernwright.compiler.ir.tiles import Codes, Place, Tile, Variable, invocation, span
+from kernwright.compiler.ir.tiles import Codes, Invocation, Place, Tile, Variable, invocation, span
 from kernwright.compiler.lowering.builder import Builder
 from kernwright.compiler.lowering.gpu import alignment
 from kernwright.compiler.passes.operands import CHUNK_BYTES
-from kernwright.compiler.passes.unpacking import Field, field_of, specialised_at
+from kernwright.compiler.passes.unpacking import Field, field_of, specialised_at, tabled
 from kernwright.dtypes import DType
 from kernwright.problem.model import Dims
 
@@ -30,8 +31,10 @@ WORD_BYTES = 4
 _MOST_ELEMENTS, _MOST_WORDS = 64, 32
 # The widest field that fits a half's fraction, and the power of two at which it counts ones there.
 _RAISED = {DType.BF16: (7, 128), DType.F16: (8, 1024)}
+_NAMES = {p.HALF_PAIR: "both", p.BYTE_PLANE: "plane", p.LOOK_UP_BYTES: "bytes", p.WITH_SIGNS: "bytes"}
 
 _field_of = lru_cache(maxsize=1 << 12)(field_of)
+_tabled = lru_cache(maxsize=1 << 12)(tabled)
 
 
 @dataclass(frozen=True)
@@ -139,8 +142,17 @@ class Patch:
             *(k.Copy(to, span(each.buffer, each.start)) for to, each in zip(into, self.vectors, strict=True))
         )
 
-    def decoded(self, held: Sequence[Place]) -> list[list[Expr]]:
-        """The words of each line, from the vectors."""
+    def decoded(self, own: Builder, held: Sequence[Place]) -> list[list[Expr]]:
+        """The words of each line, from the vectors. What several of them need is computed here."""
+        lines = self._words(held)
+        parts = walk(word for line in lines for word in line)
+        uses = Counter(arg for part in parts for arg in set(part.args))
+        for part in parts:
+            if isinstance(part, Invocation) and uses[part] > 1:
+                own.let(part, _NAMES.get(part.operation, ""))
+        return lines
+
+    def _words(self, held: Sequence[Place]) -> list[list[Expr]]:
         decoder, count = _Decoder(self, held), WORD_BYTES // self.dtype.size
         return [
             [decoder.word(*line[first : first + count]) for first in range(0, self.depth, count)]
@@ -152,11 +164,12 @@ class Patch:
         """A guess, for each element."""
         held = [Tile("", Codes(each.buffer.dtype, Index.of(each.count))).at() for each in self.vectors]
         costs = {p.WORD_OF: 0.0, p.FIELD_VALUE: 2.1, p.RAISED_FIELDS: 2.3, p.BYTE_QUAD: 3.0}
+        costs |= {p.LOOK_UP_BYTES: 2.5, p.WITH_SIGNS: 2.5}
         total = sum(
             costs.get(each.operation, 1)
             if hasattr(each, "operation")
             else isinstance(each, Apply | Load | Place)
-            for each in walk(word for line in self.decoded(held) for word in line)
+            for each in walk(word for line in self._words(held) for word in line)
         )
         return (total + 3 * len(self.vectors)) / (self.lines * self.depth)
 
@@ -193,13 +206,16 @@ class _Decoder:
             self.scalars.done[load] = place.tile.at(*place.at, lane)
         self.word = cache(self._word)
 
+    def bit(self, load: Load, shift: int) -> tuple[Place, int]:
+        place, lane = self.places[load]
+        return place, 8 * load.buffer.dtype.size * lane + shift
+
     def field(self, expr: Expr) -> tuple[Field, Place, int] | None:
         """With its registers, and its first bit in them."""
         field = _field_of(expr) if expr.dtype is DType.F32 and isinstance(expr, Apply) else None
         if field is None or field.load not in self.places:
             return None
-        place, lane = self.places[field.load]
-        at = 8 * field.load.buffer.dtype.size * lane + field.shift
+        place, at = self.bit(field.load, field.shift)
         return (field, place, at) if at % 32 + field.width <= 32 and abs(field.offset) < 1 << 16 else None
 
     def scalar(self, expr: Expr) -> Expr:
@@ -225,10 +241,33 @@ class _Decoder:
             word, rest = divmod(first, len(values))
             if not rest and all(self.places[load] == (place, first + n) for n, load in enumerate(loads)):
                 return invocation(p.WORD_OF, place, parameters=(Index.of(word),), dtype=DType.U32)
-        if dtype.is_half and (paired := self.paired(*values)):
+        if dtype.is_half and (paired := self.paired(*values) or self.looked_up(*values)):
             return paired
         operation = p.HALF_PAIR if dtype.is_half else p.BYTE_QUAD
         return invocation(operation, *map(self.scalar, values), parameters=(dtype,), dtype=DType.U32)
+
+    def looked_up(self, low: Expr, high: Expr) -> Expr | None:
+        """Four at a time, from a table in registers. A scale that does not round as a half goes into it."""
+        first, second = _tabled(low), _tabled(high)
+        if not (first and second and first.entries == second.entries):
+            return None
+        if first.load not in self.places or second.load not in self.places:
+            return None
+        (place, at), (other, other_at) = (self.bit(each.load, each.shift) for each in (first, second))
+        if (place, at // 16) != (other, other_at // 16):
+            return None
+        planes, quad = [], (Index.of(at // 16 * 16),)
+        for plane in (0, 1):
+            table = [self.plane(plane, first.entries[n : n + 4]) for n in range(0, len(first.entries), 4)]
+            planes.append(invocation(p.LOOK_UP_BYTES, place, *table, parameters=quad, dtype=DType.U32))
+        if len(first.entries) == 8:
+            planes[1] = invocation(p.WITH_SIGNS, place, planes[1], parameters=quad, dtype=DType.U32)
+        nibbles = tuple(Index.of(each // 4 % 4) for each in (at, other_at))
+        return invocation(p.JOINED_PLANES, *planes, parameters=nibbles, dtype=DType.U32)
+
+    def plane(self, number: int, four: Sequence[Expr]) -> Expr:
+        pairs = self.word(*four[:2]), self.word(*four[2:])
+        return invocation(p.BYTE_PLANE, *pairs, parameters=(Index.of(number),), dtype=DType.U32)
 
     def paired(self, low: Expr, high: Expr) -> Expr | None:
         half = self.dtype

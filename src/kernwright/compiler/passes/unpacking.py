@@ -22,6 +22,7 @@ from kernwright.compiler.ir.scalar import (
     IndexValue,
     Inside,
     Load,
+    Lookup,
     Rewriter,
     find,
     walk,
@@ -31,6 +32,7 @@ from kernwright.compiler.passes.inline import constant, inside, select
 from kernwright.dtypes import DType
 
 _WIDEST_FIELD = 8
+_KEEP_SIGNS = ("mul", "neg", DType.BF16.value, DType.F16.value)
 _ARITHMETIC: Mapping[str, Callable[..., Number]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "eq", "ne", "xor")},
     **{"and": operator.and_, "or": operator.or_, "cast": lambda value: value},
@@ -153,6 +155,48 @@ def field_of(expr: Expr) -> Field | None:
         if all(value == (code ^ flip) + offset for code, value in enumerate(table)):
             return Field(load, shift, width, flip, int(offset))
     return None
+
+
+@dataclass(frozen=True)
+class Tabled:
+    """An expression that depends on a nibble only through a constant table, with its value for each code.
+
+    Where the nibble's top bit only gives the sign, there are just the first eight.
+    """
+
+    load: Load
+    shift: int
+    entries: tuple[Expr, ...]
+
+
+def tabled(expr: Expr) -> Tabled | None:
+    reads = [each for each in find(Load, [expr], lambda each: isinstance(each, Load)) if each.buffer.values]
+    if len(reads) != 1 or (read := reads[0]).conditions or len(read.children) != 1:
+        return None
+    (position,) = (atom for atom in read.offset.atoms() if isinstance(atom, Lookup))
+    field, first = field_of(position.value.args[0]), (read.offset - position.index).constant
+    if field is None or first is None or field.width != 4 or field.shift % 4:
+        return None
+    if not 0 <= field.offset <= (position.extent.constant or 0) - 16:
+        return None
+    values = [read.buffer.values[first + field.offset + (code ^ field.flip)] for code in range(16)]
+    if _is_odd(expr, read) and all(a == -b for a, b in zip(values[:8], values[8:], strict=True)):
+        del values[8:]
+
+    def entry(value: Number) -> Expr:
+        rewriter = Rewriter({}, _folded)
+        rewriter.done[read] = constant(value, read.dtype)
+        return rewriter.expr(expr)
+
+    return Tabled(field.load, field.shift, tuple(map(entry, values)))
+
+
+def _is_odd(expr: Expr, value: Expr) -> bool:
+    """Whether negating the value only negates the expression."""
+    if expr is value or not isinstance(expr, Apply) or expr.op not in _KEEP_SIGNS:
+        return expr is value
+    users = [arg for arg in expr.args if value in walk([arg])]
+    return len(users) == 1 and users[0].dtype.is_float and _is_odd(users[0], value)
 
 
 def _value_at(parts: list[Expr], loaded: Number) -> Number | None:

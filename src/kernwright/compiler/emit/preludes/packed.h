@@ -100,6 +100,44 @@ KW_INLINE uint32_t raised_fields(const Low& low, const High& high) {
   return masked_bits<((1u << WIDTH) - 1) * BOTH, (RAISED | FLIP) * BOTH>(bytes);
 }
 
+// A table of halves is held in registers as two planes, of their low bytes and of their high bytes.
+template <int PLANE>
+KW_INLINE uint32_t byte_plane(uint32_t first_pair, uint32_t second_pair) {
+  return __byte_perm(first_pair, second_pair, PLANE ? 0x7531 : 0x6420);
+}
+
+// For the four nibbles from bit AT on, the bytes that their low three bits pick from eight.
+template <int AT, class T, int N>
+KW_INLINE uint32_t look_up_bytes(const Codes<T, N>& codes, uint32_t a, uint32_t b) {
+  const uint32_t picks = (codes.words[AT / 32] & 0x77777777) >> AT % 32;
+#if KW_PTX
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(picks));  // __byte_perm would mask them again.
+  return a;
+#else
+  return __byte_perm(a, b, picks & 0xffff);
+#endif
+}
+
+// The same from sixteen.
+template <int AT, class T, int N>
+KW_INLINE uint32_t look_up_bytes(const Codes<T, N>& codes, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  const Codes<uint32_t, 1> tops{{masked_bits<0x44444444, 0x32103210>(codes.words[AT / 32] >> 1)}};
+  return look_up_bytes<AT % 32>(tops, look_up_bytes<AT>(codes, a, b), look_up_bytes<AT>(codes, c, d));
+}
+
+// Flips the top bit of each byte whose nibble has its own set.
+template <int AT, class T, int N>
+KW_INLINE uint32_t with_signs(const Codes<T, N>& codes, uint32_t bytes) {
+  const uint32_t word = codes.words[AT / 32];
+  return bytes ^ (__byte_perm(word << 4, word, AT % 32 ? 0x7362 : 0x5140) & 0x80808080);
+}
+
+// Two of the four halves that were looked up.
+template <int FIRST, int SECOND>
+KW_INLINE uint32_t joined_planes(uint32_t low, uint32_t high) {
+  return __byte_perm(low, high, FIRST * 0x11 + SECOND * 0x1100 + 0x4040);
+}
+
 template <class T, class Value>
 KW_INLINE uint32_t byte_quad(Value a, Value b, Value c, Value d) {
   if constexpr (is_fp8<T>) return T::pair(a, b) | uint32_t(T::pair(c, d)) << 16;
