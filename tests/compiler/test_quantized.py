@@ -71,6 +71,21 @@ def test_tensor_cores(function, back_end, sizes):
         kernel.check(*kernel.traced.examples, misaligned=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_tables_are_looked_up_in_registers(dtype):
+    def products(x, w, s):
+        """Signs that a square drops, a table with no symmetry, and codes that are signed."""
+        signed = torch.stack((w.view(torch.int8) >> 4, w.view(torch.int8) << 4 >> 4), -1).flatten(1)
+        fp4, nf4 = q.looked_up(q.FP4, w), torch.tensor(q.NF4)[signed.long() + 8]
+        return tuple(x @ each.to(dtype).t() for each in (fp4 * s, fp4 * fp4 * s, nf4 * s))
+
+    torch.manual_seed(0)
+    arguments = torch.eye(128, dtype=dtype)[::3], q.u8(48, 64), q.floats(48, 1)
+    kernel = Traced(products, arguments, "cuda").kernel("cuda-tuned", None, choosing("thin"))
+    assert len(re.findall(r"\[patch\]\[0\] = kw::joined_planes", kernel.source)) == 3
+    assert all(map(torch.equal, kernel(*arguments), products(*arguments)))
+
+
 @CAMPAIGN
 @named(q.WEIGHTS | q.BYTES)
 @pytest.mark.parametrize("back_end", ["thin", "wgmma", "mma", "sm_80", "gfx90a"])
@@ -129,6 +144,7 @@ def test_decoding_on_a_cpu(arch):
         each[..., :500] = -128
     kernel = Traced(decodes, tuple(arguments)).kernel("cpu-tuned", arch, rewrites=True)
     assert kernel.source.count("kw::sums_of_bytes<") == 4 and "kw::from_lanes" not in kernel.source
+    assert "kw::look_up<16>(decoded" in kernel.source
     kernel.check(*arguments, misaligned=True)
     kernel.check(q.CASES[q.int8_gemv](1, 5, 3), *arguments[1:])
 

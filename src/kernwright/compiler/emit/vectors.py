@@ -32,7 +32,7 @@ from kernwright.compiler.ir.scalar import (
     walk,
 )
 from kernwright.compiler.ir.steps import Step, Store
-from kernwright.compiler.ir.tiles import Finished, Place, Variable
+from kernwright.compiler.ir.tiles import Finished, Invocation, Place, Variable
 from kernwright.compiler.passes.online_sums import is_softmax_weight
 from kernwright.dtypes import SIGNED, DType
 
@@ -104,6 +104,9 @@ class VectorPrinter(StatementPrinter):
                 steps = [(lanes.stride(load.offset) or 0) * load.buffer.dtype.size for load in loads]
                 is_dense = steps == [expr.count] * len(expr.args)
                 code = self.dots(expr, "kw::sums_of_bytes", "lanes") if is_dense else None
+            case Invocation():
+                parameters = ", ".join(str(self.index(each)) for each in expr.indices)
+                return call(f"kw::{expr.operation.function}<{parameters}>", *map(self.value, expr.args))
             case Apply():
                 code = self.vector_apply(expr)
             case _:

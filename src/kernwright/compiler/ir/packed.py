@@ -11,6 +11,8 @@ HALF_PAIR, BYTE_QUAD, STORE_CHUNK = (Operation(n, n, 0) for n in ("half_pair", "
 BYTE_PLANE, LOOK_UP_BYTES, WITH_SIGNS, JOINED_PLANES = (
     Operation(n, n, 0) for n in ("byte_plane", "look_up_bytes", "with_signs", "joined_planes")
 )
+# On a CPU, in `preludes/vector_memory.h`.
+LOOK_UP = Operation("look_up", "look_up", 0)
 FILL_FRAGMENT = Operation("fill_fragment", "fill_fragment", 0)
 # By the primitive that each does to both halves of a word.
 ON_PAIRS = {op: Operation(f"pair_{op}", f"pair_{op}", 0) for op in ("add", "sub", "mul", "multiply_add")}

@@ -18,15 +18,29 @@ from kernwright.compiler.ir.index import (
     product,
     smaller,
 )
+from kernwright.compiler.ir.intervals import interval
+from kernwright.compiler.ir.lanes import VectorAxis
 from kernwright.compiler.ir.nouns import noun
-from kernwright.compiler.ir.scalar import EVERY_COLUMN, Const, Expr, Load
+from kernwright.compiler.ir.packed import LOOK_UP
+from kernwright.compiler.ir.scalar import EVERY_COLUMN, Apply, Const, Expr, IndexValue, Load, Rewriter, walk
 from kernwright.compiler.ir.steps import RowKernel, Store
-from kernwright.compiler.ir.tiles import SLOT, Constant, Tile, Variable, Window, all_of, compare, span
+from kernwright.compiler.ir.tiles import (
+    SLOT,
+    Constant,
+    Tile,
+    Variable,
+    Window,
+    all_of,
+    compare,
+    invocation,
+    span,
+)
 from kernwright.compiler.lowering.access import lanes_for, streams, transposed_loads, windows_of
 from kernwright.compiler.lowering.cpu_space import FEW_COLUMNS, KEPT_BYTES, PARALLEL_ELEMENTS, CpuSettings
 from kernwright.compiler.lowering.row_passes import Pass, Phase, passes_of, phases_of, worth_keeping
 from kernwright.compiler.lowering.rows import SPLIT, SPLITS, Accumulators, Carries, RowLowering, partial_tiles
 from kernwright.compiler.passes.online_sums import with_online_sums
+from kernwright.compiler.passes.unpacking import nibble_functions
 from kernwright.dtypes import DType
 from kernwright.problem.model import Dims
 
@@ -38,6 +52,7 @@ _TASK_STATE = 1 << 10
 _PREFETCH_BYTES = 4096
 _MOST_PREFETCHES = 9
 _LINE_BYTES = 64
+_CODES, _WORTH_A_TABLE = 16, 5
 
 _CONSTANTS = [Constant(name) for name in ("LANES", "UNROLL", "TILE", "CHUNK", "KEPT")]
 LANES, UNROLL, TILE, CHUNK, KEPT = (constant.index for constant in _CONSTANTS)
@@ -189,6 +204,8 @@ class CpuRows(RowLowering):
                 unroll = self.settings.unroll if self.across and depth == len(serial) else 1
                 nest.enter_context(self.inside(k.For((k.Range(axis, *self.bounds(axis)),), unroll=unroll)))
                 self.hoist(current.roots, self.lanes.with_markers({*serial[depth:], EVERY_COLUMN, lane}))
+            if not self.across and self.settings.lanes >= _CODES // 2:
+                self.tabulate(current.roots)
             starts = (
                 span(store.buffer, store.offset.substitute({lane: ZERO}))
                 for store in self.streamed(current.stores)
@@ -197,6 +214,31 @@ class CpuRows(RowLowering):
             along = k.VectorFor(self.lanes, *self.bounds(lane), LANES, UNROLL, next(starts, None))
             nest.enter_context(self.each_row() if self.across else self.inside(along))
             yield
+
+    def tabulate(self, roots: Sequence[Expr]) -> None:
+        """A group's 4-bit weights have 16 values. Those are computed once, and each weight is a shuffle."""
+        code, tables = Variable("code", Index.of(_CODES), small=True), dict[Expr, Tile]()
+        for expr, nibble in nibble_functions(roots, self.is_vector).items():
+            lowest, _ = interval(nibble) or (0, 0)
+            rewriter = Rewriter({})
+            rewriter.done = {e: e for e in walk([expr]) if not self.is_vector(e)}
+            # Each value lies at its low four bits, which are all that a shuffle reads.
+            position: Expr = IndexValue(DType.I32, (), code.index - lowest)
+            for op, number in (("and", _CODES - 1), ("add", lowest)) if lowest else ():
+                position = Apply(DType.I32, (position, Const(DType.I32, (), number)), op)
+            rewriter.done[nibble] = Apply(nibble.dtype, (position,), "cast")
+            value = rewriter.expr(expr)
+            if sum(code in each.axes for each in walk([value])) < _WORTH_A_TABLE:
+                continue
+            if value not in tables:
+                tables[value] = self.alloc(Tile("decoded", DType.F32, (code.extent,), "stack"))
+                with self.inside(k.VectorFor(VectorAxis(code, False), ZERO, code.extent, LANES, ONE)):
+                    self.add(k.Assign(tables[value].at(code), value))
+            if isinstance(nibble, Apply) and nibble.op == "and" and interval(nibble.args[1]) == (15, 15):
+                nibble = nibble.args[0]
+            self.held[expr] = invocation(
+                LOOK_UP, tables[value].at(), nibble, parameters=(code.extent,), dtype=DType.F32
+            )
 
     def bounds(self, axis: Axis) -> tuple[Index, Index]:
         if axis == self.split_axis:

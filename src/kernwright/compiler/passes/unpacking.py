@@ -7,16 +7,17 @@ left of a few bits of one load is evaluated at each of their values, to see whet
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kernwright.compiler.ir import build as g
 from kernwright.compiler.ir.graph import Number
 from kernwright.compiler.ir.index import Axis, Index
-from kernwright.compiler.ir.intervals import fits, interval, is_exact_in, unwrapped_interval
+from kernwright.compiler.ir.intervals import fits, interval, is_exact_in, is_in_range, unwrapped_interval
 from kernwright.compiler.ir.scalar import (
     ROUNDINGS,
     Apply,
+    Checked,
     Const,
     Expr,
     IndexValue,
@@ -197,6 +198,26 @@ def _is_odd(expr: Expr, value: Expr) -> bool:
         return expr is value
     users = [arg for arg in expr.args if value in walk([arg])]
     return len(users) == 1 and users[0].dtype.is_float and _is_odd(users[0], value)
+
+
+def nibble_functions(roots: Sequence[Expr], varies: Callable[[Expr], bool]) -> dict[Expr, Expr]:
+    """The largest floats that vary only by an integer of at most 16 values, each with that integer."""
+    sources: dict[Expr, Expr | None] = {}
+    for part in filter(varies, walk(roots, lambda each: not varies(each))):
+        own = {sources[child] for child in part.children if child in sources}
+        is_table = isinstance(part, Load) and part.buffer.values and isinstance(part.offset.atom, Lookup)
+        is_pure = type(part) is Apply or isinstance(part, Checked) or (is_table and len(part.indices) == 1)
+        sources[part] = own.pop() if is_pure and len(own) == 1 else None
+        span = interval(part) if part.dtype.family == "integer" else None
+        if isinstance(part, Apply) and span and span[1] - span[0] == 15:
+            sources[part] = part if part.op == "and" else sources[part] or part
+    largest = walk(roots, lambda each: not varies(each) or bool(sources[each]))
+    return {
+        each: source
+        for each in largest
+        if (source := sources.get(each)) and each.dtype is DType.F32
+        if all(map(is_in_range, find(Checked, [each], lambda part: not varies(part))))
+    }
 
 
 def _value_at(parts: list[Expr], loaded: Number) -> Number | None:

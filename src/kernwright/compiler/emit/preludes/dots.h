@@ -22,6 +22,15 @@ KW_INLINE Ints dot_of_shorts(Ints sums, Ints a, Ints b) {
   return sums + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 }
 
+#if defined(__AVX2__)
+// The saturating sums of two products of unsigned bytes by signed ones.
+template <class Ints>
+KW_INLINE auto pairs_of_bytes(Ints a, Ints b) {
+  asm("vpmaddubsw %2, %1, %0" : "=v"(a) : "v"(a), "vm"(b));
+  return bit_cast<vec<int16_t, 2 * lanes<Ints>>>(a);
+}
+#endif
+
 // Whether one instruction multiplies four bytes, and whether that takes one side as unsigned.
 #if defined(__AVX512VNNI__) && defined(__AVX512VL__) || defined(__AVXVNNI__)
 constexpr int BYTE_DOT = 'u';
@@ -43,8 +52,7 @@ KW_INLINE Ints dot_of_bytes(Ints sums, Ints a, Ints b) {
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "xm"(b));
     return sums;
 #elif defined(__AVX2__)
-    asm("vpmaddubsw %2, %1, %0" : "=v"(a) : "v"(a), "vm"(b));
-    return dot_of_shorts(sums, a, Ints{} + 0x10001);
+    return dot_of_shorts(sums, bit_cast<Ints>(pairs_of_bytes(a, b)), Ints{} + 0x10001);
 #elif defined(__aarch64__)
     if constexpr (sizeof(Ints) > 16 && sizeof(Ints) == REGISTER_BYTES) {
       asm("sdot %0.s, %1.b, %2.b" : "+w"(sums) : "w"(a), "w"(b));
@@ -78,6 +86,13 @@ KW_INLINE Ints dot_of_signed_bytes(Ints sums, Ints a, Ints b) {
     return dot_of_bytes(sums, a ^ bias, b) - dot_of_bytes(Ints{}, bias, b);
   }
   using Shorts = vec<int16_t, 2 * lanes<Ints>>;
+#if defined(__AVX2__)
+  if constexpr (sizeof(Ints) >= 16) {
+    // Neither part saturates. Two products sum to between -32512 and 32768, so their negative fits 16 bits.
+    const Shorts negated = pairs_of_bytes(a & int(0x80808080), b) - pairs_of_bytes(a & 0x7f7f7f7f, b);
+    return dot_of_shorts(sums, bit_cast<Ints>(negated), Ints{} - 1);
+  }
+#endif
   const auto odd = [](Ints bytes) KW_ALWAYS { return bit_cast<Ints>(bit_cast<Shorts>(bytes) >> 8); };
   return dot_of_shorts(dot_of_shorts(sums, odd(a), odd(b)), odd(a << 8), odd(b << 8));
 #else
@@ -89,12 +104,22 @@ KW_INLINE Ints dot_of_signed_bytes(Ints sums, Ints a, Ints b) {
 template <int SHIFT, int WIDTH, int FLIP>
 struct Bits {
   static KW_INLINE int of(uint8_t byte) { return int8_t((byte >> SHIFT & ((1 << WIDTH) - 1)) ^ FLIP); }
+  static constexpr int most = (1 << WIDTH) - 1;
   template <class Ints>
-  static KW_INLINE Ints dot(Ints sums, Ints bytes, Ints other) {
-    const Ints codes = (bytes >> SHIFT & int(((1u << WIDTH) - 1) * 0x1010101u)) ^ int(FLIP * 0x1010101u);
-    return WIDTH == 8 ? dot_of_signed_bytes(sums, codes, other) : dot_of_bytes(sums, codes, other);
-  }
+  static KW_INLINE Ints codes(Ints bytes) { return (bytes >> SHIFT & int(most * 0x1010101u)) ^ int(FLIP * 0x1010101u); }
 };
+
+// Adds to each lane the products of each Field of its bytes with that field's plane.
+template <class... Field, class Ints, class... Plane>
+KW_INLINE Ints dot_of_fields(Ints sums, Ints bytes, Plane... planes) {
+#if defined(__AVX2__)
+  if constexpr (!BYTE_DOT && sizeof(Ints) >= 16 && (Field::most + ...) <= 128)
+    return dot_of_shorts(sums, bit_cast<Ints>((pairs_of_bytes(Field::codes(bytes), planes) + ...)), Ints{} + 0x10001);
+#endif
+  ((sums = Field::most == 255 ? dot_of_signed_bytes(sums, Field::codes(bytes), planes)
+                              : dot_of_bytes(sums, Field::codes(bytes), planes)), ...);
+  return sums;
+}
 
 // The sum over COUNT bytes of the weights of each Field times the int8 of its own plane.
 template <int COUNT, class... Field, class... Plane>
@@ -130,11 +155,6 @@ KW_INLINE Ints add_neighbours(Ints a, Ints b) {
     asm("addp %0.4s, %0.4s, %1.4s" : "+w"(a) : "w"(b));
     return a;
   }
-#elif defined(__AVX2__) && !defined(__AVX512F__)
-  if constexpr (sizeof(Ints) == 32) {
-    asm("vphaddd %1, %0, %0\n\tvpermq $0xd8, %0, %0" : "+x"(a) : "x"(b));
-    return a;
-  }
 #endif
   return slice<0, 2>(a, b) + slice<1, 2>(a, b);
 }
@@ -142,6 +162,20 @@ KW_INLINE Ints add_neighbours(Ints a, Ints b) {
 // Lane j gets the sum of words WORDS j to WORDS (j + 1), where add(sums, first) adds those from `first` on.
 template <int W, int WORDS, int RUN, class Add>
 KW_INLINE vec<int, W> sums_of_words(int first, Add add) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (W == 8 && WORDS == 4 * RUN) {
+    // Shuffles within 16 bytes are the cheap ones, so the lanes are put in order only at the end.
+    const auto within = [](vec<int, W> a, vec<int, W> b) KW_ALWAYS {
+      vec<int, W> even, odd;
+      asm("vshufps $0x88, %3, %2, %0\n\tvshufps $0xdd, %3, %2, %1" : "=&x"(even), "=x"(odd) : "x"(a), "x"(b));
+      return even + odd;
+    };
+    struct InOrder { static constexpr int of(int j) { return j % 2 * 4 + j / 2; } };
+    const auto run = [&](int n) KW_ALWAYS { return sums_of_words<W, RUN, RUN>(first + n * RUN * W, add); };
+    const auto sums = within(within(run(0), run(1)), within(run(2), run(3)));
+    return shuffled<InOrder>(sums, sums, std::make_index_sequence<W>());
+  }
+#endif
   if constexpr (WORDS > RUN) {
     const auto low = sums_of_words<W, WORDS / 2, RUN>(first, add);
     return add_neighbours(low, sums_of_words<W, WORDS / 2, RUN>(first + WORDS / 2 * W, add));
@@ -160,10 +194,8 @@ KW_INLINE auto sums_of_bytes(Live live, const void* weights, const Plane*... pla
   const int words = __builtin_popcount(live.bits) * WORDS;
   return sums_of_words<W, WORDS, (WORDS > W ? WORDS / W : 1)>(0, [&](vec<int, W> sums, int first) KW_ALWAYS {
     const char* from = static_cast<const char*>(weights) + 4 * first;
-    if (W >= 8 && first % 16 == 0) __builtin_prefetch(from + 2048);
-    const auto bytes = load_words<W>(from, words - first);
-    ((sums = Field::dot(sums, bytes, load_words<W>(planes + 4 * first, words - first))), ...);
-    return sums;
+    if (W >= 8 && first % 16 == 0) __builtin_prefetch(from + 4096);
+    return dot_of_fields<Field...>(sums, load_words<W>(from, words - first), load_words<W>(planes + 4 * first, words - first)...);
   });
 }
 

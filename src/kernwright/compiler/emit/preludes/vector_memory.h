@@ -333,17 +333,24 @@ KW_INLINE auto load_reversed(const T* from, Live live, Fill fill = false) {
 }
 
 // A table of COUNT entries, at each lane's position. One that fits two registers is shuffled.
+// If COUNT is a power of two, the higher bits of a position are ignored.
 template <int COUNT, class T, class Positions>
 KW_INLINE auto look_up(const T* table, Positions positions) {
   constexpr int W = lanes<Positions>;
   const auto at = convert<vec<int, W>>(positions);
-#if !defined(__clang__)
   if constexpr (COUNT <= 2 * W) {
     vec<T, W> halves[2] = {};
     std::memcpy(halves, table, COUNT * sizeof(T));
-    return __builtin_shuffle(halves[0], halves[1], at);
-  } else
+#if defined(__AVX2__)
+    if constexpr (W >= 8 && W * sizeof(T) <= REGISTER_BYTES) {
+      for (int n = 0; n * W < COUNT; ++n) asm("vpermps %2, %1, %0" : "=v"(halves[n]) : "v"(at), "v"(halves[n]));
+      return COUNT <= W ? halves[0] : at << (31 - __builtin_ctz(W)) < 0 ? halves[1] : halves[0];
+    }
 #endif
+#if !defined(__clang__)
+    return COUNT <= W ? __builtin_shuffle(halves[0], at) : __builtin_shuffle(halves[0], halves[1], at);
+#endif
+  }
   return from_lanes<vec<T, W>>(All<W>{}, [&](int j) { return table[uint32_t(at[j]) % COUNT]; });
 }
 
