@@ -53,10 +53,54 @@ def ragged(lens, offsets, position, width=5):
 def test_lengths_and_offsets(form):
     kernel = Traced(by_lengths, ragged([3, 9, 1], [0, 4, 11], 2)).kernel(form)
     kernel.check(*ragged([3, 9, 1], [0, 4, 11], 2), units=64)
-    # Python's slices: empty, from the end, and past it.
-    kernel.check(*ragged([0, -2, 40, 5], [0, 0, 7, 7, 30], 9, width=19), units=64)
+    kernel.check(*ragged([0, 7, 9, 5], [0, 0, 7, 7, 30], 9, width=19), units=64)
     if form == "cpu-baseline":
-        assert kernel.run(*ragged([3], [0, 4], 10))[0] == Status.BAD_INDEX
+        for bad in (([3], [0, 4], 10), ([10], [0, 4], 1), ([-1], [0, 4], 1), ([3], [0, 5, 4], 1)):
+            assert kernel.run(*ragged(*bad))[0] == Status.BAD_INDEX
+
+
+def ends(x, y, n):
+    windows = x[-n[0] :].sum() + x[n[0] : n[0] + 4].logsumexp(0) + y[:, : n[0]][0, torch.tensor([0])]
+    return windows, x[: n[1]].amax(), y[:, : n[2]].argmin(1), y[: n[3]].norm(math.inf), x[x > -50].max()
+
+
+def test_computed_bounds_are_clamped_and_nothing_has_no_maximum():
+    x, y = torch.randn(9), torch.randn(5, 8)
+    kernel = Traced(ends, (x, y, torch.tensor([2, 1, 1, 1]))).kernel("cpu-baseline")
+    kernel.check(x, y, torch.tensor([8, 9, 3, 5]))
+    for n in 1 - torch.eye(4, dtype=torch.int64):
+        assert kernel.run(x, y, n)[0] == Status.BAD_INDEX
+    assert kernel.run(x - 99, y, torch.tensor([1, 1, 1, 1]))[0] == Status.BAD_INDEX
+
+
+def token_by_token(q, cache, table, lens, offsets, out):
+    results, size = [], cache.shape[1]
+    for b in range(len(q)):
+        keys = torch.stack([cache[int(table[b, t // size]), t % size] for t in range(int(lens[b]))])
+        state = (keys @ q[b]).softmax(0) @ keys
+        for t in reversed(range(offsets[b], offsets[b + 1])):
+            state = torch.tanh(state + out[t])
+            out[t] = state
+        results.append(state)
+    return torch.stack(results)
+
+
+@pytest.mark.parametrize("form", ["cpu-tuned", ON_A_GPU])
+def test_a_tensor_gives_the_length_of_a_loop(form):
+    def arguments(lens, offsets):
+        table = torch.tensor([[1, 2, 99], [0, 5, 6]])
+        return (
+            *map(torch.randn, [(2, 8), (7, 4, 8)]),
+            table,
+            *map(torch.tensor, [lens, offsets]),
+            torch.randn(9, 8),
+        )
+
+    kernel = Traced(token_by_token, arguments([5, 12], [0, 3, 9])).kernel(form)
+    kernel.check(*arguments([5, 12], [0, 3, 9]), units=64)
+    kernel.check(*arguments([8, 1], [1, 9, 9]), units=64)
+    for lens in ([9, 1], [1, 13], [0, 1]) if form == "cpu-tuned" else ():
+        assert kernel.run(*arguments(lens, [0, 3, 9]))[0] == Status.BAD_INDEX
 
 
 def masked(k, slots, cache, x, out):
@@ -139,6 +183,7 @@ def branches(x, lens):
     ("function", "cause", "line"),
     [
         (branches, "values decide the control flow", "if lens[0] > 2"),
+        (lambda x, lens: sum((x for _ in range(lens[0])), x), "nothing bounds it", "range(lens[0])"),
         (lambda x, lens: x[: lens[0]] * 2, "shape of the result", "x[: lens[0]] * 2"),
         (lambda x, lens: x[x > 0].sort()[0].sum(), "the length of what is sorted", "sort"),
         (lambda x, lens: x + torch.ones(int(lens[0])).sum(), "no tensor's length bounds it", "torch.ones"),

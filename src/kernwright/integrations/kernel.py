@@ -222,9 +222,10 @@ class Launch:
         if status == abi.Status.BAD_INDEX:
             dims = dict(zip((p.name for p in self._kernel.parameters), self._constants, strict=False))
             bounds = [
-                f"{t.name} indexes {evaluate(t.index_bound, {n: dims[n] for n in problem.dims})} elements"
+                f"{t.name} {verb} {evaluate(bound, {n: dims[n] for n in problem.dims})} elements"
                 for t in problem.tensors
-                if t.index_bound is not None
+                for verb, bound in (("indexes", t.index_bound), ("slices", t.length_bound))
+                if bound is not None
             ]
             cause = f"An index is out of range in {problem.name}{': ' if bounds else ''}{', '.join(bounds)}."
             return IndexOutOfRange(cause, "Tensors that it writes in place may be partly written.")

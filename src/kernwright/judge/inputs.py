@@ -238,6 +238,9 @@ class InputMaker:
                 made[name] = self._make(tensor, shape, draw, dims)
         if draw.values == "equal":
             self._make_equal(made, draw)
+        for tensor in (tensor for tensor in self.drawn if tensor.length_bound is not None):
+            most = min(int(value_at(tensor.length_bound, dims)), torch.iinfo(made[tensor.name].dtype).max)
+            made[tensor.name] = narrow.plain(made[tensor.name]).clamp(0, most).to(made[tensor.name].dtype)
         for name in made:
             if (domain := self.domain(name)) and domain.plus and domain.plus[0] in made:
                 self._fit_sum(made, domain, dims)

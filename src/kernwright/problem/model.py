@@ -55,6 +55,8 @@ class Tensor:
     index_bound: sympy.Expr | None = None
     # A module's parameter or buffer. Its shape depends on no dim, and `examples` always supplies it.
     is_state: bool = False
+    # Tracing sets this for a tensor whose elements bound slices: they must lie in [0, length_bound].
+    length_bound: sympy.Expr | None = None
 
     def shape_at(self, dims: Dims) -> tuple[int, ...]:
         assert self.shape is not None, f"the shape of {self.name} is known only after tracing"

@@ -49,6 +49,7 @@ def _tensor_to_json(tensor: Tensor) -> dict[str, Any]:
         "returned": tensor.returned,
         "is_state": tensor.is_state,
         "index_bound": tensor.index_bound is not None and to_python(tensor.index_bound),
+        "length_bound": tensor.length_bound is not None and to_python(tensor.length_bound),
     }
     shape = None if tensor.shape is None else [to_python(size) for size in tensor.shape]
     required = {"name": tensor.name, "dtype": tensor.dtype.value, "shape": shape, "access": tensor.access}
@@ -103,7 +104,7 @@ def problem_from_json(
 
 
 def _tensor_from_json(document: Mapping[str, Any], origin: str) -> Tensor:
-    shape, bound = document["shape"], document.get("index_bound")
+    shape, bound, length = document["shape"], document.get("index_bound"), document.get("length_bound")
     return Tensor(
         name=document["name"],
         dtype=DType(document["dtype"]),
@@ -112,4 +113,5 @@ def _tensor_from_json(document: Mapping[str, Any], origin: str) -> Tensor:
         returned=document.get("returned", False),
         index_bound=None if bound is None else parse_size(bound, origin),
         is_state=document.get("is_state", False),
+        length_bound=None if length is None else parse_size(length, origin),
     )

@@ -68,7 +68,7 @@ def _bilinear(
 def _bags(input: torch.Tensor, rows: torch.Tensor, count: int, options: dict[str, Any]) -> torch.Tensor:
     """Those that start at `offsets`. The table has `count` rows."""
     offsets, padding = options["offsets"], options["padding_idx"]
-    bags = offsets.shape[0] - bool(options["include_last_offset"])
+    bags = offsets.shape[0] - int(options["include_last_offset"])
     places = torch.arange(input.shape[0], device=input.device)
     # One more bag takes what is in none.
     bag = torch.searchsorted(offsets[1:] if options["include_last_offset"] else offsets, places, right=True)
@@ -151,6 +151,33 @@ def _histc(input: torch.Tensor, bins: int = 100, min: float = 0, max: float = 0)
     return place.new_zeros(bins, dtype=torch.int32).index_add(0, place, is_inside.int()).to(input.dtype)
 
 
+def _histogram(
+    input: torch.Tensor,
+    bins: int | torch.Tensor = 100,
+    *,
+    range: Sequence[float] | None = None,
+    weight: torch.Tensor | None = None,
+    density: bool = False,
+) -> Any:
+    x = input.flatten()
+    if isinstance(bins, torch.Tensor):
+        edges = bins.clone()
+    else:
+        low, high = (x.amin(), x.amax()) if range is None else (x.new_full((), end) for end in range)
+        _refuse(~(low.isfinite() & high.isfinite()), "histogram has a range that is not finite")
+        low, high = torch.where(low == high, low - 0.5, low), torch.where(low == high, high + 0.5, high)
+        # As `linspace` does, each edge is counted from the nearer end.
+        steps, width = torch.arange(bins + 1, device=x.device), ((high - low) / bins).double()
+        edges = torch.where(steps < (bins + 1) // 2, low + width * steps, high - width * (bins - steps))
+        edges = edges.to(x.dtype)
+    count = edges.shape[0] - 1
+    place = (torch.searchsorted(edges, x, right=True) - 1).clamp(0, count - 1)
+    terms = torch.ones_like(x, dtype=torch.int32) if weight is None else weight.flatten()
+    terms = torch.where((x >= edges[0]) & (x <= edges[-1]), terms, 0)
+    sums = terms.new_zeros(count).index_add(0, place, terms).to(x.dtype)
+    return torch.return_types.histogram((sums / sums.sum() / edges.diff() if density else sums, edges))
+
+
 def _fill_diagonal(tensor: torch.Tensor, fill_value: Any, wrap: bool = False) -> Any:
     if wrap or tensor.dim() != 2:
         return NotImplemented
@@ -210,6 +237,7 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "one_hot": one_hot,
     "bincount": _bincount,
     "histc": _histc,
+    "histogram": _histogram,
     "fill_diagonal_": _fill_diagonal,
     **dict.fromkeys(["quantile", "nanquantile"], _quantile),
     **{

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from kernwright.compiler.frontend.calls import symbolic
 from kernwright.compiler.frontend.composites import assign
 from kernwright.compiler.frontend.tape import Tape
 
@@ -140,6 +141,14 @@ def _narrow(tape: Tape, input: torch.Tensor, dim: int, start: Any, length: Any) 
     return part
 
 
+def _copy(tape: Tape, x: torch.Tensor, src: Any, *_: Any, **__: Any) -> Any:
+    """torch 2.11 would ask whether the shapes are equal."""
+    if not isinstance(src, torch.Tensor) or src.dim() > x.dim() or not tape.varies(*x.shape, *src.shape):
+        return NotImplemented
+    is_alike = list(map(symbolic, x.shape)) == list(map(symbolic, src.shape))
+    return NotImplemented if is_alike else x.copy_(src.expand(x.shape))
+
+
 def composites(tape: Tape) -> dict[str, Callable[..., Any]]:
     own: dict[str, Callable[..., Any]] = {
         "__getitem__": _get,
@@ -148,5 +157,6 @@ def composites(tape: Tape) -> dict[str, Callable[..., Any]]:
         "masked_select": _masked_select,
         "where": _where,
         "narrow": _narrow,
+        "copy_": _copy,
     }
     return {name: partial(function, tape) for name, function in own.items()}

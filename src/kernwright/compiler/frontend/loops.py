@@ -13,6 +13,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from kernwright.compiler.frontend.calls import Call, Value, current_line, symbolic
@@ -32,6 +33,8 @@ class _Loop:
     line: SourceLine | None
     # The frame that takes its items, and where that stands. Those of a `zip` share it.
     taker: tuple[int, int]
+    # Where a tensor gives the trips: their number, which is not negative, as a size.
+    length: torch.SymInt | None
     iterations: list[list[Call]] = field(default_factory=list)
 
 
@@ -47,8 +50,10 @@ class Loops:
 
     def keeps(self, trips: int | torch.SymInt) -> bool:
         size = sympy.sympify(symbolic(trips))
-        if self.repeats == 0 or current_line() in self.unrolled or self.tape.varies(size):
+        if self.repeats == 0 or current_line() in self.unrolled:
             return False
+        if self.tape.varies(size):
+            return self.tape.is_data(size)
         return bool(size >= SHORTEST_KEPT) if size.is_Integer else bool(trips.node.hint >= 1)  # type: ignore[union-attr]
 
     def count(self, trips: int | torch.SymInt, is_users: bool = True) -> Iterator[Any]:
@@ -65,7 +70,8 @@ class Loops:
             yield from self._beside(self.open[-1], trips)
             return
         tape, start = self.tape, len(self.tape.calls)
-        loop = _Loop(tape.integer(least=0), trips, current_line(), taker)
+        length = tape.integer(least=0) if tape.varies(trips) else None
+        loop = _Loop(tape.integer(least=0), trips, current_line(), taker, length)
         self.open.append(loop)
         guards = len(tape.shapes.guards)
         tape.counters.add(symbolic(loop.counter))
@@ -141,13 +147,9 @@ class Loops:
         for place, call in enumerate(loop.iterations[0]):
             body[place:place] = [call] * (call.operator == "require")
         first, following = ([pair[side] for pair in carried] for side in (0, 1))
+        head = {"counter": counter, "trips": symbolic(loop.trips), "length": symbolic(loop.length)}
         return [
-            Call(
-                "begin",
-                {"counter": counter, "trips": symbolic(loop.trips), "first": first},
-                (*carried.values(),),
-                loop.line,
-            ),
+            Call("begin", head | {"first": first}, (*carried.values(),), loop.line),
             *body,
             Call("end", {"counter": counter, "following": following}, (), loop.line),
         ]
@@ -211,7 +213,7 @@ class Loops:
     ) -> torch.Tensor:
         loop, _, value = origin
         axis = dim % (like.dim() + (name == "stack"))
-        shape = *like.shape[:axis], loop.trips, *like.shape[axis:]
+        shape = *like.shape[:axis], loop.trips if loop.length is None else loop.length, *like.shape[axis:]
         arguments = {"counter": symbolic(loop.counter), "value": value, "axis": axis, "backwards": backwards}
         result = self.tape.made("stacked", arguments, shape, like.dtype)
         return result if name == "stack" else result.flatten(axis, axis + 1)
@@ -231,6 +233,7 @@ class Loops:
                 late = each.free_symbols & ended.keys() if isinstance(each, sympy.Basic) else ()
                 if late and call.operator != "stacked":
                     raise Unroll(ended[late.pop()], "one of its integers is used after it")
+            made[-1] += [call.arguments["length"]] if call.operator == "begin" else []
             made += [[call.arguments["counter"]]] if call.operator == "begin" else []
             made[-1] += tree_leaves([call.arguments.get(key, []) for key in ("integer", "integers")])
             if call.operator == "end":
@@ -247,5 +250,6 @@ def _form(value: Value | None) -> object:
 
 def _is_same(a: Any, b: Any) -> bool:
     if isinstance(a, Value) and isinstance(b, Value) and a.data is not None and b.data is not None:
-        return _form(a) == _form(b) and torch.equal(a.data, b.data)
+        with _disable_current_modes():
+            return _form(a) == _form(b) and torch.equal(a.data, b.data)
     return a is b or (not isinstance(a, Value) and type(a) is type(b) and repr(a) == repr(b))

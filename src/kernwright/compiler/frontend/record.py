@@ -82,13 +82,15 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def _result(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The fake result of a call, where torch 2.11 would lose or pin its sizes too."""
+    """The fake result of a call, where PyTorch would lose or pin its sizes."""
     if func is torch.ops.aten.slice.Tensor:
         with symbolic_config.patch(backed_size_oblivious=False):
             return func(*args, **kwargs)
     if func is torch.ops.aten._scaled_mm.default:
         dtype = args[6] if len(args) > 6 else kwargs.get("out_dtype")
         return args[0].new_empty(args[0].shape[0], args[1].shape[1], dtype=dtype or args[0].dtype)
+    if func is torch.ops.aten.logsumexp.default and args[0].is_floating_point():
+        return torch.ops.aten.sum.dim_IntList(*args, **kwargs)
     if func is torch.ops.aten.bmm.default:
         return args[0].new_empty(*args[0].shape[:2], args[1].shape[2])
     return func(*args, **kwargs)

@@ -16,13 +16,22 @@ from kernwright.compiler.frontend.checks import out_of_range
 from kernwright.compiler.frontend.operators import dtype_of
 from kernwright.compiler.frontend.sizes import Sizes, because
 from kernwright.compiler.ir import build as g
-from kernwright.compiler.ir.graph import Graph, Input, Node
+from kernwright.compiler.ir.graph import Graph, Input, Map, Node, View, places
 from kernwright.compiler.ir.index import Index, Shape, nonnegative, smaller
-from kernwright.compiler.ir.varying import Chosen, Counter, Datum, Length, extremes, has_data, varying_in
+from kernwright.compiler.ir.varying import (
+    Chosen,
+    Counter,
+    Datum,
+    Length,
+    Unroll,
+    extremes,
+    has_data,
+    varying_in,
+)
 from kernwright.compiler.passes import loops
 from kernwright.compiler.passes.padding import Padding, refusal
 from kernwright.dtypes import DType
-from kernwright.errors import SourceLine
+from kernwright.errors import SourceLine, Unsupported
 from kernwright.problem.model import Problem
 
 
@@ -53,6 +62,8 @@ class _Open:
     outside: set[Value]
     checks_before: set[Node]
     data: dict[Any, Index]
+    # Where a tensor gives the trips, their number. The counter runs on to the most that there can be.
+    length: Index | None
     state: list[Input] = field(default_factory=list)
     first: dict[str, Node] = field(default_factory=dict)
 
@@ -65,6 +76,7 @@ class Structure:
         self.open: list[_Open] = []
         self.data: dict[Any, Index] = {}
         self.required: set[sympy.Basic] = set()
+        self.length_bounds: dict[str, Index] = {}
         self.line: SourceLine | None = None
         self.names = (f"@state{number}" for number in itertools.count())
 
@@ -93,7 +105,7 @@ class Structure:
         self.define(integer, self.data.setdefault((node, "count"), length.index))
 
     def span(self, call: Call, start: Any, stop: Any, size: Any, integers: list[sympy.Symbol]) -> None:
-        """A slice's start and length. As in Python, a bound may count from the end, and is clamped."""
+        """A slice's start and length. As in Python, a computed bound is clamped, or counts from the end."""
         start, stop, size = map(self.index, (start, stop, size))
         widest = extremes(size)
         if widest is None:
@@ -109,12 +121,24 @@ class Structure:
             return self.data.setdefault(key, Length(value=value, most=most).index)
 
         first, last, most = clamped(start), clamped(stop), widest[1]
+        for bound in () if varying_in([size]) else (start, stop):
+            self._require_within(bound, size)
         if not varying_in([stop - start]) and nonnegative(stop - start - 1):
             most = smaller(most, stop - start)
         self.lowering.padding.limits.setdefault(stop - start, most)
         self.define(integers[0], start if start == 0 else length((start, size), first, widest[1]))
         extent = last if start == 0 else g.maximum(g.sub(last, first), 0)
         self.define(integers[1], length((start, stop, size), extent, most))
+
+    def _require_within(self, bound: Index, size: Index) -> None:
+        """A length or an offset that an argument holds is checked as an index is, and not clamped."""
+        source = bound.atom.value if type(bound.atom) is Datum else None
+        while isinstance(source, View) or (isinstance(source, Map) and source.op == "cast"):
+            source = source.inputs[0]
+        if isinstance(source, Input) and source.name in self.recording.arguments:
+            self.length_bounds[source.name] = smaller(self.length_bounds.get(source.name, size), size)
+            holds = g.mask((), bound, size - bound)
+            self.lowering.checks |= {each: [] for each in out_of_range(holds, self.line)}
 
     def chosen(self, call: Call, value: Value) -> None:
         (result,), node = call.results, self.lowering.node(value)
@@ -160,14 +184,21 @@ class Structure:
         rest = g.unproven([gap, -gap] if isinstance(condition, sympy.Eq) else [gap])
         return g.mask((), *rest) if rest else rest is not None
 
-    def begin(self, call: Call, counter: sympy.Symbol, trips: Any, first: list[Any]) -> None:
-        lowering, count = self.lowering, self.index(trips)
+    def begin(
+        self, call: Call, counter: sympy.Symbol, trips: Any, length: sympy.Symbol | None, first: list[Any]
+    ) -> None:
+        lowering, count, real = self.lowering, self.index(trips), None
+        if length is not None:
+            asked, count = g.maximum(g.cast(count, DType.I64), 0), self._most_trips(call, counter)
+            self.define(length, real := Length(value=asked, most=count).index)
+            lowering.checks |= {each: [] for each in out_of_range(g.le(asked, count), call.line)}
         self.sizes.require_nonnegative(count - 1, f"a loop runs at least once: {because(call.line)}")
         loop = _Open(
             Counter(f"@step{len(self.open) + 1 if self.open else ''}", trips=count, line=call.line),
             set(lowering.nodes),
             set(lowering.checks),
             dict(self.data),
+            real,
         )
         self.open.append(loop)
         self.define(counter, loop.counter.index)
@@ -177,6 +208,31 @@ class Structure:
             loop.state.append(state := Input(shape, dtype, (), next(self.names), True))
             start = g.expand(g.cast(lowering.argument(given), dtype), shape)
             loop.first[state.name], lowering.nodes[value] = lowering.padding(start), state
+
+    def _most_trips(self, begin: Call, counter: sympy.Symbol) -> Index:
+        """After these, the counter would have walked off a tensor that it indexes."""
+
+        def is_fixed(*numbers: sympy.Basic) -> bool:
+            return all(
+                self.recording.symbols[s].name in self.sizes.dims for n in numbers for s in n.free_symbols
+            )
+
+        limits = []
+        for call in (call for call in self._later(begin) if call.name in ("select", "select_scatter")):
+            at, size = (
+                sympy.sympify(call.arguments["index"]),
+                call.arguments["self"].shape[call.arguments["dim"]],
+            )
+            at, divisor = at.args if type(at).__name__ == "FloorDiv" else (at, sympy.S.One)
+            step, rest = at.coeff(counter), at.subs(counter, 0)
+            if step in (1, -1) and at == step * counter + rest and is_fixed(size, divisor):
+                limits.append(self.index(size * divisor - (rest if step == 1 and is_fixed(rest) else 0)))
+        if not limits:
+            raise Unsupported(
+                "A tensor's values decide the length of this loop, and nothing bounds it.",
+                "Index a tensor with its variable, or loop over a dim and mask with torch.where.",
+            )
+        return functools.reduce(smaller, limits)
 
     def _fixed_shape(self, value: Value) -> tuple[Index, ...]:
         shape = self.lowering.shape(value)
@@ -203,14 +259,19 @@ class Structure:
         after = {value: state.name for state, value in zip(loop.state, following, strict=True)}
         inside = {value for value in lowering.nodes if value not in loop.outside and value.data is None}
         stacks = {}
+        uncounted = Unroll(loop.counter.line, "a tensor gives its length")
         for later in self._later(call):
             if later.operator == "stacked" and later.arguments["counter"] == counter:
                 _, value, axis, backwards = later.arguments.values()
+                if backwards and loop.length is not None:
+                    raise uncounted
                 stacks[later.results[0]] = name = next(self.names)
                 outputs[name] = loops.stacked(name, output(value), loop.counter, axis, backwards)
                 continue
             for value in (each for each in tree_leaves(later.arguments) if isinstance(each, Value)):
                 if value in inside and value not in after:
+                    if loop.length is not None:
+                        raise uncounted
                     after[value] = next(self.names)
                     outputs[after[value]] = output(value)
         own = {
@@ -222,11 +283,19 @@ class Structure:
             own, [*outputs.values(), *(lowering.padding(lowering.node(value)) for value in loop.outside)]
         )
         body = Graph(lowering.problem, outputs, checks, (), self.sizes.equalities())
+        if loop.length is not None:
+            is_real = lowering.padding(g.mask((), loop.length - 1 - loop.counter.index))
+            body = loops.guarded(body, is_real, loop.state, loop.counter)
         closed = loops.close(body, loop.counter, loop.first)
         lowering.forget(inside)
         self.data = loop.data
         lowering.nodes |= {value: closed.outputs[name] for value, name in (after | stacks).items() if value}
         lowering.checks |= {each: [] for each in closed.checks}
+        if loop.length is not None and stacks:
+            lowering.checks |= {each: [] for each in out_of_range(g.mask((), loop.length - 1), call.line)}
+            for value in filter(None, stacks):
+                shape = lowering.shape(value)
+                lowering.nodes[value] = g.view(lowering.nodes[value], shape, places(shape))
         self.open.pop()
 
     def stacked(self, call: Call, **_: Any) -> None:

@@ -426,6 +426,8 @@ class Lowering:
             _completed(tensor, outputs.get(tensor.name), tensor.name in read, bounds.get(tensor.name))
             for tensor in self.problem.tensors
         )
+        lengths = {name: to_sympy(size) for name, size in self.structure.length_bounds.items()}
+        tensors = tuple(replace(tensor, length_bound=lengths.get(tensor.name)) for tensor in tensors)
         causes = dict.fromkeys(
             c.cause for c in all_nodes(nodes) if isinstance(c, Check) and c.kind != "index"
         )

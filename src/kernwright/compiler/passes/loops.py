@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import functools
 from collections import Counter as Tally
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kernwright.compiler.ir import build as g
 from kernwright.compiler.ir.graph import (
+    Check,
     Contract,
     Fill,
     Graph,
@@ -23,12 +24,14 @@ from kernwright.compiler.ir.graph import (
     Scatter,
     View,
     from_line,
+    lookups_of,
     places,
     topological,
 )
 from kernwright.compiler.ir.index import ONE, Index, Shape, product
-from kernwright.compiler.ir.loop import Loop, Outcome
-from kernwright.compiler.ir.varying import Counter, indices_of, varying_in
+from kernwright.compiler.ir.loop import Loop, Outcome, all_nodes
+from kernwright.compiler.ir.varying import Counter, Unroll, indices_of, varying_in
+from kernwright.compiler.passes.rewrite import rewrite
 from kernwright.compiler.passes.vectorise import Vectoriser, is_vectorisable
 from kernwright.compiler.passes.writes import settle_writes, tells_apart
 from kernwright.dtypes import DType
@@ -64,6 +67,33 @@ def stacked(name: str, value: Node, counter: Counter, axis: int, backwards: bool
     whole = Input((*value.shape[:axis], counter.trips, *value.shape[axis:]), value.dtype, (), name)
     at, own = places(value.shape), counter.trips - 1 - counter.index if backwards else counter.index
     return g.scatter(whole, value, (*at[:axis], own, *at[axis:]))
+
+
+def guarded(body: Graph, is_real: Node, state: Sequence[Input], counter: Counter) -> Graph:
+    """Where `is_real` is false, the iteration follows no index, fails no check, and changes no state."""
+
+    def quiet(old: Node, node: Node) -> Node:
+        if isinstance(node, Loop) and any(isinstance(n, Check) or lookups_of(n) for n in all_nodes([node])):
+            raise Unroll(counter.line, "a tensor gives its length")
+        count = 1 if isinstance(node, Check) else len(lookups_of(node))
+        if not count or old in outside:
+            return node
+        masked = (g.cast(g.where(is_real, each, 0), each.dtype) for each in node.inputs[-count:])
+        return replace(node, inputs=(*node.inputs[:-count], *masked))
+
+    def kept(node: Node, before: Node) -> Node:
+        if node is before:
+            return node
+        if not isinstance(node, Scatter):
+            return g.cast(g.where(is_real, node, before), node.dtype)
+        mask = g.apply("and", is_real, node.inputs[2]) if node.is_masked else is_real
+        base = kept(node.inputs[0], before)
+        return g.scatter(base, node.values, node.coordinates, lookups_of(node), node.combine, mask)
+
+    body = settle_writes(body)
+    outside = set(body.nodes) - downstream(body.nodes, state, counter)
+    body = rewrite(body, quiet)
+    return replace(body, outputs=body.outputs | {s.name: kept(body.outputs[s.name], s) for s in state})
 
 
 def close(body: Graph, counter: Counter, first: Mapping[str, Node]) -> Closed:

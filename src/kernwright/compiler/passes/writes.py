@@ -94,11 +94,11 @@ def _are_equal(a: Index, b: Index, graph: Graph) -> bool:
 
 def _written_back(node: Scatter, base: _Window, values: _Window | None) -> tuple[Node, ...]:
     """If it only puts a changed window back where that came from: the versions with those changes."""
-    if values is None or not node.is_slice or not values.is_at(base.at(node.shape, node.coordinates)):
+    if values is None or not node.is_slice:
         return ()
     earlier = len(base.versions)
     is_later = values.versions[:earlier] == base.versions and len(values.versions) - earlier <= values.own
-    return values.versions if is_later else ()
+    return values.versions if is_later and values.is_at(base.at(node.shape, node.coordinates)) else ()
 
 
 def _is_one_to_one(node: Node, window: _Window, dims: Dims) -> bool:

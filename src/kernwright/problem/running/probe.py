@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import math
 import re
@@ -78,6 +79,11 @@ class Observation:
     leaves_pytorch: bool = False
     largest_bytes: int = 0
 
+    @property
+    def is_idle(self) -> bool:
+        """It returned nothing, and wrote nothing."""
+        return all(leaf.value is None for leaf in self.results) and set(self.access.values()) <= {"in"}
+
 
 class _TooManyOperators(Exception):
     pass
@@ -131,21 +137,28 @@ class Probe:
             trials = [self._smaller_dims(tensors, dims, elements) for elements in _REAL_ELEMENTS]
             *smaller, largest = trials if self.guessed else [*trials, dims]
             # Fractions are for references that check their variances or probabilities.
-            failures = []
-            for draw in (torch.randn, torch.rand):
-                for trial in (trial for trial in smaller if trial != largest):
-                    with contextlib.suppress(Exception):
-                        return self._with_data(tensors, scalars, trial, leaves_pytorch, draw)
+            failures, idle = [], None
+            for draw, trial in itertools.product((torch.randn, torch.rand), [*smaller, largest]):
                 try:
-                    return self._with_data(tensors, scalars, largest, leaves_pytorch, draw)
+                    seen = self._with_data(tensors, scalars, trial, leaves_pytorch, draw)
                 except Exception as error:
-                    if leaves_pytorch:
+                    if leaves_pytorch and trial == largest:
                         raise
-                    failures.append(error)
+                    failures += [error] * (trial == largest)
+                    continue
+                if leaves_pytorch or not seen.is_idle:
+                    return seen
+                idle = seen  # Lengths of zero may have emptied its loops.
+                break
             for integers in _counts_and_offsets(tensors, largest):
                 with contextlib.suppress(Exception):
-                    return self._with_data(tensors, scalars, largest, leaves_pytorch, torch.rand, integers)
-            raise failures[0]
+                    seen = self._with_data(tensors, scalars, largest, leaves_pytorch, torch.rand, integers)
+                    if not seen.is_idle:
+                        return seen
+                    idle = seen
+            if idle is None:
+                raise failures[0]
+            return idle
 
     def _smaller_dims(self, tensors: Sequence[Tensor], dims: Dims, elements: int) -> Dims:
         """Halved until the inputs are that small."""

@@ -66,9 +66,15 @@ def _mean(site: Site, x: Node, dim: Dims = None) -> Node:
     return mean(_as_result(site, x), axes_of(x, dim))
 
 
+def _nonempty(site: Site, x: Node, axes: Sequence[int]) -> Sequence[int]:
+    """Eager raises for the extreme of no elements."""
+    site.require_at_run_time(*(x.shape[axis] - 1 for axis in axes if varying_in([x.shape[axis]])))
+    return axes
+
+
 @operator("amax", "amin")
 def _extreme(site: Site, x: Node, dim: Dims) -> Node:
-    return g.reduce("max" if site.name == "amax" else "min", x, axes_of(x, dim))
+    return g.reduce("max" if site.name == "amax" else "min", x, _nonempty(site, x, axes_of(x, dim)))
 
 
 def _fits_an_int(site: Site, length: Index) -> bool:
@@ -82,7 +88,7 @@ def _fits_an_int(site: Site, length: Index) -> bool:
 
 @operator("argmax", "argmin")
 def _position(site: Site, x: Node, dim: Dims) -> Node:
-    axes = axes_of(x, dim)
+    axes = _nonempty(site, x, axes_of(x, dim))
     length = (extremes(count(x, axes)) or (ZERO, ONE))[1]
     # Positions fill twice the lanes in 32 bits.
     dtype = DType.I32 if _fits_an_int(site, length) else DType.I64
@@ -93,7 +99,7 @@ def _position(site: Site, x: Node, dim: Dims) -> Node:
 def _max(site: Site, x: Node, dim: Dims = None, other: Node | None = None) -> list[Node]:
     if other is not None:
         return [binary(f"{site.name}imum", site.promote(x), site.promote(other))]
-    values = g.reduce("max" if site.name == "max" else "min", x, axes_of(x, dim))
+    values = g.reduce("max" if site.name == "max" else "min", x, _nonempty(site, x, axes_of(x, dim)))
     return [values] if dim is None else [values, _position(site, x, dim)]
 
 
@@ -122,6 +128,8 @@ def _var(
 @operator("linalg_vector_norm")
 def _norm(site: Site, x: Node, ord: float, dim: Dims) -> Node:
     x, axes = site.promote(x), axes_of(x, dim)
+    if isinstance(ord, int | float) and (ord < 0 or ord == math.inf):
+        _nonempty(site, x, axes)
     if ord == 0:
         return g.reduce("sum", site.promote(g.ne(x, 0)), axes)
     if ord == 2:
