@@ -106,7 +106,7 @@ def kernel_times(call: Callable[[], object]) -> dict[str, float]:
 
 def contest(problem: Problem, source: Path, kernel: BoundKernel, device: torch.device, profiles: bool) -> Row:
     examples, numbers = problem.examples(problem.dims, str(device)), numbers_of(problem)
-    given = [tensor.name for tensor in problem.tensors if not tensor.returned]
+    given = [tensor.name for tensor in problem.tensors if tensor.is_given]
     tensors = {name: examples[name].detach().to(device).contiguous() for name in given}
     launch = Launch(kernel, device, tensors | numbers, {name: n for n, name in enumerate(given)}, None)
     eager = eager_call(problem, numbers)

@@ -10,23 +10,21 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch.overrides import handle_torch_function, has_torch_function
 
 __all__ = ["dropout", "multinomial", "uniform"]
-
-_WORD = 0xFFFFFFFF
 
 
 def philox(counter: torch.Tensor, seed: torch.Tensor) -> torch.Tensor:
     """A word for each counter. All are int64, and a kernel computes it with one routine."""
-    if has_torch_function((counter, seed)):
-        return handle_torch_function(philox, (counter, seed), counter, seed)
-    words = [counter & _WORD, counter >> 32 & _WORD, torch.zeros_like(counter), torch.zeros_like(counter)]
+    if torch.overrides.has_torch_function((counter, seed)):
+        return torch.overrides.handle_torch_function(philox, (counter, seed), counter, seed)
+    low = 0xFFFFFFFF
+    words = [counter & low, counter >> 32 & low, torch.zeros_like(counter), torch.zeros_like(counter)]
     for number in range(10):
-        keys = (seed + number * 0x9E3779B9) & _WORD, ((seed >> 32) + number * 0xBB67AE85) & _WORD
+        keys = (seed + number * 0x9E3779B9) & low, ((seed >> 32) + number * 0xBB67AE85) & low
         first, second = words[0] * 0xD2511F53, words[2] * 0xCD9E8D57
-        high = (second >> 32 & _WORD) ^ words[1] ^ keys[0], (first >> 32 & _WORD) ^ words[3] ^ keys[1]
-        words = [high[0], second & _WORD, high[1], first & _WORD]
+        high = (second >> 32 & low) ^ words[1] ^ keys[0], (first >> 32 & low) ^ words[3] ^ keys[1]
+        words = [high[0], second & low, high[1], first & low]
     return words[0]
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from compiling import ON_A_GPU, Traced
 
+import kernwright
 from kernwright import random
 
 pytestmark = pytest.mark.needs("g++")
@@ -36,6 +37,59 @@ def test_philox_has_its_published_answer_and_a_fair_spread():
     assert random.dropout(torch.ones(20_000), 0.25, 1).mean().item() == pytest.approx(1, abs=0.02)
     drawn = random.multinomial(torch.tensor([1.0, 0, 3, 4]).expand(20_000, 4), 5).flatten()
     assert (drawn.bincount() / 20_000).tolist() == pytest.approx([0.125, 0, 0.375, 0.5], abs=0.015)
+
+
+def noisy(weights, x, turns):
+    turned = torch.view_as_real(torch.view_as_complex(x.unflatten(1, (-1, 2))) * turns[: len(x)]).flatten(1)
+    draws = (
+        torch.randn(len(weights)),
+        torch.rand_like(weights, dtype=torch.bfloat16),
+        F.dropout(weights, 0.25),
+    )
+    return (
+        turned,
+        torch.multinomial(weights, 1),
+        (weights / torch.empty_like(weights).exponential_()).argmax(1),
+        *draws,
+    )
+
+
+def test_complex_arguments_and_pytorchs_own_draws():
+    def arguments(rows):
+        turns = torch.randn(9, 3, dtype=torch.complex64).conj()
+        return torch.tensor([1.0, 0, 3, 4]).repeat(rows, 1), torch.randn(5, 6), turns
+
+    fast, given = kernwright.compile(noisy, arguments(7), budget=0), arguments(40_000)
+    torch.manual_seed(1)
+    (turned, *chosen, normal, uniform, kept), later = fast(*given), fast(*given)
+    torch.testing.assert_close(turned, noisy(*given)[0])
+    for each in chosen:
+        assert (each.flatten().bincount() / 40_000).tolist() == pytest.approx(
+            [0.125, 0, 0.375, 0.5], abs=0.01
+        )
+    moments = (
+        normal.mean(),
+        normal.std(),
+        uniform.float().mean(),
+        kept.mean(),
+        (kept[:, 0] == 0).float().mean(),
+    )
+    assert moments == pytest.approx((0, 1, 0.5, 2, 0.25), abs=0.02) and uniform.max() < 1
+    torch.manual_seed(1)
+    assert torch.equal(fast(*given)[3], normal) and not torch.equal(later[3], normal)
+
+
+def test_histograms():
+    def counted(x, edges):
+        return (
+            x.histogram(7),
+            x.histogram(5, range=(-1.0, 2.0), weight=x.abs(), density=True),
+            x.histogram(edges),
+        )
+
+    kernel = Traced(counted, (torch.randn(50, 3), torch.arange(6.0))).kernel("cpu-baseline")
+    for x in (torch.randn(900, 4) * 2, torch.ones(2, 2)):
+        kernel.check(x, torch.tensor([-2, 0, 1, 1.5]))
 
 
 def others(x, angles, offsets, ids, edges, seed):

@@ -36,8 +36,8 @@ def branches(x):
         (lambda x: x.unique(), "result of unique depends on", "x.unique"),
         (lambda x: torch.linalg.svd(x)[1], "operator linalg_svd is not covered", "svd"),
         (lambda x: torch.linalg.inv(x), "linalg_inv.* is not covered", "linalg.inv"),
-        (lambda x: x + torch.rand_like(x), "rand_like is random", "rand_like"),
-        (lambda x: F.dropout(x, 0.5), "is random", "F.dropout"),
+        (lambda x: x + torch.poisson(x), "poisson is random", "poisson"),
+        (lambda x: torch.multinomial(x + 1, 2), "is random", "multinomial"),
         (lambda x: x.view(torch.bool), "reads bits as bool", "x.view"),
     ],
 )

@@ -62,6 +62,11 @@ class ModelNew:
             settings.require_nothing_carried(problem.name)
         parameters, places, lines = _parameters(reference, origin)
         places |= {name: _attribute(path) for path, name in origin.call.state.items()}
+        places |= {
+            name: f"torch.view_as_real({places[name]}.resolve_conj())" for name in origin.call.complexes
+        }
+        if origin.call.seed:
+            raise Unsupported(f"{problem.name} draws random numbers, and a ModelNew takes no seed.", _WITHOUT)
         order = [parameter.name for parameter in abi.signature(problem, target.kind)]
         tensors = sorted(problem.tensors, key=lambda tensor: order.index(tensor.name))
         layers = _layers(script, origin) if is_module else ""

@@ -25,7 +25,7 @@ from kernwright.problem.origin import Dependency, Origin, Slot
 from kernwright.problem.readers.adapter_file import DIGEST_COMMENT, RECORD_NAME, digest, record_of
 from kernwright.problem.readers.result_shapes import with_result_shapes
 from kernwright.problem.record import problem_to_json
-from kernwright.problem.running import gpu_queries, tilelang_on_cpu, triton_on_cpu
+from kernwright.problem.running import draws, gpu_queries, tilelang_on_cpu, triton_on_cpu
 from kernwright.problem.running.calling import applying
 from kernwright.problem.running.execution import SEED, package_around
 from kernwright.problem.source.dependencies import IN_ITS_FOLDER
@@ -86,7 +86,8 @@ def adapter_text(problem: Problem, origin: Origin, sources: Sources, original_na
             )
             return f"{spelt(Slot(value.name))}.as_strided([{sizes}], [{strides}])"
         if isinstance(value, Slot) and value.name in shapes:
-            return f"_Original.view({', '.join([value.name, *map(to_python, shapes[value.name])])})"
+            view = f"_Original.view({', '.join([value.name, *map(to_python, shapes[value.name])])})"
+            return f"torch.view_as_complex({view})" if value.name in origin.call.complexes else view
         if isinstance(value, dict):
             return "{" + ", ".join(f"{key!r}: {spelt(item)}" for key, item in value.items()) + "}"
         if isinstance(value, list):
@@ -106,6 +107,7 @@ def adapter_text(problem: Problem, origin: Origin, sources: Sources, original_na
     }
     interpreter = triton_on_cpu if origin.interprets_triton else tilelang_on_cpu
     helpers: list[Any] = [*interpreter.FUNCTIONS, *gpu_queries.FUNCTIONS] * origin.interprets_kernels
+    helpers += draws.FUNCTIONS * bool(origin.call.seed)
     helpers += [applying] * origin.applies_function
     helpers += [package_around] * bool(re.search(rb"(?m)^\s*from \.", sources.data))
     returned = (Slot(tensor.name) for tensor in problem.tensors if tensor.returned)

@@ -37,7 +37,7 @@ def _layout(item: torch.Tensor) -> Hashable:
         item.device,
         item.shape,
         item.is_contiguous(),
-        item.is_neg(),
+        item.is_neg() or item.is_conj(),
         item.requires_grad,
     )
 

@@ -53,7 +53,7 @@ _apply: Callable[..., Any] = super(torch.autograd.Function, _Barrier).apply
 
 def barrier(problem: Problem, arguments: Mapping[str, Any], flow: Flow) -> Callable[[Tensors], None] | None:
     """For calls whose tensors need gradients as these do, what to do with the tensors after the kernel."""
-    given = [tensor for tensor in problem.tensors if not tensor.returned]
+    given = [tensor for tensor in problem.tensors if tensor.is_given]
     needing = [t.name for t in given if arguments[t.name].requires_grad and torch.is_grad_enabled()]
     groups: dict[tuple[str, ...], list[str]] = {}
     written: dict[str, tuple[str, ...]] = {}

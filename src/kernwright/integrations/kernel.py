@@ -95,7 +95,8 @@ class Launch:
         problem = kernel.problem
         dims = {name: arguments[name] for name in problem.dims}
         position = {parameter.name: n for n, parameter in enumerate(kernel.parameters)}
-        given = [tensor for tensor in problem.tensors if not tensor.returned]
+        given = [tensor for tensor in problem.tensors if tensor.is_given]
+        self._seeds = [position[tensor.name] for tensor in problem.tensors if tensor.is_seed]
         self._kernel, self._device, self._result = kernel, device, result
         self._gpu = None if device.type == "cpu" else device.index
         self._solve_ex = getattr(kernel.library, abi.exact_entry(problem))
@@ -122,7 +123,7 @@ class Launch:
             if first != other
         ]
         self._needs_copies = any(
-            not tensor.is_contiguous() or tensor.is_neg() or tensor.device != device
+            not tensor.is_contiguous() or tensor.is_neg() or tensor.is_conj() or tensor.device != device
             for tensor in map(arguments.__getitem__, self._given)
         )
 
@@ -155,6 +156,10 @@ class Launch:
         for position, shape, strides, dtype in self._returned:
             results.append(tensor := torch.empty_strided(shape, strides, dtype=dtype, device=device))
             passed[position] = tensor.data_ptr()
+        for position in self._seeds:
+            # From PyTorch's generator, so it follows `manual_seed` and changes in each replay of a graph.
+            seed = torch.randint(2**62, (2,), device=device)
+            passed[position] = seed.data_ptr()
         if self._workspace_bytes:
             # PyTorch's allocator orders its reuse on the stream, and keeps it for a graph under capture.
             workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device)
@@ -185,7 +190,10 @@ class Launch:
         overlapping = self._overlapping(tensors)
         with torch.no_grad():
             copies = {
-                name: tensor.to(self._device, copy=name in overlapping).resolve_neg().contiguous()
+                name: tensor.to(self._device, copy=name in overlapping)
+                .resolve_neg()
+                .resolve_conj()
+                .contiguous()
                 for name, tensor in tensors.items()
             }
             passed = self._constants.copy()

@@ -27,7 +27,7 @@ from kernwright.problem.expressions import shape_text
 from kernwright.problem.model import Problem, evaluate
 from kernwright.problem.origin import leaves_of
 from kernwright.problem.record import problem_from_json
-from kernwright.problem.running.execution import torch_dtype
+from kernwright.problem.running.execution import as_real, torch_dtype
 
 
 class Loaded(Dispatcher):
@@ -85,8 +85,12 @@ class Loaded(Dispatcher):
         for scalar in problem.scalars:
             if not isinstance(value := arguments.setdefault(scalar.name, scalar.value), int | float):
                 raise BadInput(f"{scalar.name} is a {type(value).__name__}.", "Pass a float.")
-        device = self._device_of(arguments)
-        arguments |= _dims(problem, arguments)
+        complexes = (
+            t.name for t in problem.tensors if t.is_complex and torch.is_tensor(arguments.get(t.name))
+        )
+        real = arguments | {name: as_real(arguments[name]) for name in complexes}
+        device = self._device_of(real)
+        arguments |= _dims(problem, real)
         if refusal := self._kernel.refusal(arguments):
             raise BadInput(refusal, "Build a case for this call, or use kernwright.compile.")
         mark = barrier(problem, arguments, Flow())
@@ -113,7 +117,7 @@ class Loaded(Dispatcher):
 
     def _device_of(self, arguments: Mapping[str, Any]) -> torch.device:
         devices = set()
-        for tensor in (tensor for tensor in self._kernel.problem.tensors if not tensor.returned):
+        for tensor in (tensor for tensor in self._kernel.problem.tensors if tensor.is_given):
             value, dtype, rank = (
                 arguments.get(tensor.name),
                 torch_dtype(tensor.dtype),
@@ -194,7 +198,7 @@ def _dims(problem: Problem, arguments: Mapping[str, Any]) -> dict[str, int]:
     dims = {name: arguments[name] for name in problem.dims if name in arguments}
     if wrong := [name for name, value in dims.items() if type(value) is not int]:
         raise BadInput(f"The dim {wrong[0]} is {dims[wrong[0]]!r}.", "Pass an int.")
-    given = [tensor for tensor in problem.tensors if not tensor.returned]
+    given = [tensor for tensor in problem.tensors if tensor.is_given]
     sizes = [pair for t in given for pair in zip(t.shape or (), arguments[t.name].shape, strict=True)]
     for _ in problem.dims:
         for size, actual in sizes:

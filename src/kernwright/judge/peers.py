@@ -73,9 +73,11 @@ def _is_running(task: Path) -> bool:
 
 def eager_call(problem: Problem, numbers: Mapping[str, Any]) -> Call:
     reference = problem.reference
+    # PyTorch's own generator is far faster than its operators are at Philox.
+    others = {**numbers, **{tensor.name: None for tensor in problem.tensors if tensor.is_seed}}
 
     def call(tensors: Mapping[str, torch.Tensor]) -> object:
-        return reference({**tensors, **numbers})
+        return reference({**tensors, **others})
 
     return call
 

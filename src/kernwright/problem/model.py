@@ -57,6 +57,15 @@ class Tensor:
     is_state: bool = False
     # Tracing sets this for a tensor whose elements bound slices: they must lie in [0, length_bound].
     length_bound: sympy.Expr | None = None
+    # The reference takes it as complex numbers, whose two parts lie along the last dim.
+    is_complex: bool = False
+    # The seed and the offset of the reference's random draws. With None in its place, PyTorch draws them.
+    is_seed: bool = False
+
+    @property
+    def is_given(self) -> bool:
+        """Whether a caller from Python has it."""
+        return not self.returned and not self.is_seed
 
     def shape_at(self, dims: Dims) -> tuple[int, ...]:
         assert self.shape is not None, f"the shape of {self.name} is known only after tracing"

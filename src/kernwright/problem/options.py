@@ -26,6 +26,7 @@ _DTYPE_NAMES = {
     **{"double": DType.F64, "short": DType.I16, "int": DType.I32, "long": DType.I64},
     **{"fp8": DType.E4M3, "e4m3fn": DType.E4M3},
 }
+_COMPLEX_PARTS = {"complex64": DType.F32, "complex128": DType.F64}
 
 
 def allows_tf32(precision: Precision, is_convolution: bool) -> bool:
@@ -63,6 +64,8 @@ class ProblemOptions:
     domain: tuple[str, ...] = ()
     # What a kernel's launcher is told of the GPU: see `answering_for_gpu`.
     device: str = ""
+    # The tensors of complex numbers. `dtypes` has the type of their parts.
+    complexes: tuple[str, ...] = ()
 
     @classmethod
     def parse(
@@ -94,7 +97,12 @@ class ProblemOptions:
                 k: float(v) for numbers in _parse_numbers(text, "--scalar") for k, v in numbers.items()
             }
         typed = [part.rpartition("=") for text in dtype for part in text.split(",")]
-        dtypes = {name.strip(): parse_dtype(value) for name, _, value in typed}
+        parts = {
+            name.strip(): _COMPLEX_PARTS.get(value.strip().removeprefix("torch."))
+            for name, _, value in typed
+            if name
+        }
+        dtypes = {name.strip(): parts.get(name.strip()) or parse_dtype(value) for name, _, value in typed}
         statements = tuple(domain) if isinstance(domain, list | tuple) else (domain,)
         if not all(isinstance(text, str) for text in statements):
             raise BadInput(
@@ -109,6 +117,7 @@ class ProblemOptions:
             strides=dict(_parse_layout(text) for text in layout if text.strip().lower() != "contiguous"),
             dtype=dtypes.pop("", None),
             dtypes=dtypes,
+            complexes=tuple(name for name, part in parts.items() if part),
             scalars=scalars,
             entry=entry,
             fixed_dims=fixed_dims,

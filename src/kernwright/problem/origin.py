@@ -67,6 +67,9 @@ class Call:
     device: str = ""
     # It reads or writes its tensors' memory itself, through NumPy or Triton.
     leaves_pytorch: bool = False
+    # The parameters of `solve` that it takes as complex tensors, and the one that its random draws come from.
+    complexes: frozenset[str] = frozenset()
+    seed: str = ""
 
 
 @dataclass(frozen=True)

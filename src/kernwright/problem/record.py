@@ -48,6 +48,8 @@ def _tensor_to_json(tensor: Tensor) -> dict[str, Any]:
     optional = {
         "returned": tensor.returned,
         "is_state": tensor.is_state,
+        "is_complex": tensor.is_complex,
+        "is_seed": tensor.is_seed,
         "index_bound": tensor.index_bound is not None and to_python(tensor.index_bound),
         "length_bound": tensor.length_bound is not None and to_python(tensor.length_bound),
     }
@@ -113,5 +115,7 @@ def _tensor_from_json(document: Mapping[str, Any], origin: str) -> Tensor:
         returned=document.get("returned", False),
         index_bound=None if bound is None else parse_size(bound, origin),
         is_state=document.get("is_state", False),
+        is_complex=document.get("is_complex", False),
+        is_seed=document.get("is_seed", False),
         length_bound=None if length is None else parse_size(length, origin),
     )

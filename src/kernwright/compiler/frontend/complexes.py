@@ -32,6 +32,10 @@ class Pair:
             raise AttributeError(name)
         return partial(_called, name, self)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.real.dtype.to_complex()
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         return _called(func.__name__, *args, **(kwargs or {}))

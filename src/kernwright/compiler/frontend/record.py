@@ -255,8 +255,8 @@ class _Recorder(Tape, TorchDispatchMode):
         name = self.called if name.startswith("_") and self.called[:1].isalpha() else name
         if any(torch.Tag.nondeterministic_seeded in call.tags for call in calls):
             return Unsupported(
-                f"The operator {name} is random, so no kernel can be checked against it.",
-                "Draw from a seed with kernwright.random, or pass the values in. For dropout, use eval mode.",
+                f"The operator {name} is random, and does not draw from a seed that a kernel has.",
+                "Draw with rand, randn, bernoulli, dropout or multinomial of one sample, and no generator.",
                 current_line(),
             )
         return Unsupported(

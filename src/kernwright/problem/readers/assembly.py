@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -12,13 +13,13 @@ from kernwright.dtypes import DType
 from kernwright.errors import BadInput, SourceLine, Unsupported
 from kernwright.problem.domains import with_domains
 from kernwright.problem.expressions import parse_condition, rename, require_known, to_python
-from kernwright.problem.model import Constraint, Dims, Problem, Tensor, dim_symbol
+from kernwright.problem.model import Constraint, Dims, Problem, Scalar, Tensor, dim_symbol
 from kernwright.problem.names import Names
 from kernwright.problem.options import ProblemOptions
 from kernwright.problem.origin import Call
 from kernwright.problem.running.execution import dtype_of
 from kernwright.problem.running.modules import state_of
-from kernwright.problem.running.probe import Observation
+from kernwright.problem.running.probe import Observation, Probe
 
 
 def state_tensors(
@@ -35,6 +36,21 @@ def state_tensors(
             tensors[id(value)] = Tensor(names.claim(path), cast, shape, is_state=True)
         paths[path] = tensors[id(value)].name
     return list(tensors.values()), paths
+
+
+def with_seed(
+    parameters: Sequence[Tensor | Scalar], probe: Probe, seen: Observation, dims: Dims, names: Names
+) -> tuple[list[Tensor], Call, Observation]:
+    """The tensors, and one more if that can stand for PyTorch's generator in all of the reference's draws."""
+    tensors = [each for each in parameters if isinstance(each, Tensor)]
+    if not seen.draws_random or seen.leaves_pytorch:
+        return tensors, probe.call, seen
+    seed = Tensor(names.claim("rng"), DType.I64, (sympy.Integer(2),), is_seed=True)
+    call = replace(probe.call, seed=seed.name)
+    with contextlib.suppress(Exception):  # Tracing names the draw that is not covered.
+        if not (again := replace(probe, call=call).observe([*parameters, seed], dims)).draws_random:
+            return [*tensors, seed], call, replace(again, seed=seed.name)
+    return tensors, probe.call, seen
 
 
 def with_outputs(
@@ -77,7 +93,10 @@ def with_outputs(
 
 def notes_on(seen: Observation) -> list[str]:
     note = "Tensors that the reference takes from outside its arguments are constants of the kernel."
-    return [note] if seen.captures_tensors else []
+    draws = (
+        f"Random numbers are Philox's, from the seed and the offset in {seen.seed}, and not PyTorch's own."
+    )
+    return [note] * seen.captures_tensors + [draws] * bool(seen.seed)
 
 
 def emptiness(name: str) -> Constraint:

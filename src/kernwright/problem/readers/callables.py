@@ -22,7 +22,7 @@ from kernwright.problem.options import ProblemOptions
 from kernwright.problem.origin import Call, Slot
 from kernwright.problem.readers import assembly
 from kernwright.problem.running.calling import attributes_restored, reference_of
-from kernwright.problem.running.execution import OnDevice, dtype_of, running, torch_dtype
+from kernwright.problem.running.execution import OnDevice, as_real, dtype_of, running, torch_dtype
 from kernwright.problem.running.flex import plain_flex_attention
 from kernwright.problem.running.modules import state_of
 from kernwright.problem.running.probe import Probe, label_of, quiet
@@ -148,10 +148,12 @@ class CallableProblem:
 
     @functools.cached_property
     def _forms(self) -> dict[str, tuple[torch.dtype, tuple[int | str, ...]]]:
-        return {
+        forms = {
             t.name: (torch_dtype(t.dtype), tuple(int(n) if n.is_Integer else str(n) for n in t.shape or ()))
             for t in self.problem.tensors
         }
+        complexes = (t.name for t in self.problem.tensors if t.is_complex)
+        return forms | {name: (forms[name][0].to_complex(), forms[name][1][:-1]) for name in complexes}
 
 
 def problem_from_callable(
@@ -196,7 +198,7 @@ def problem_from_callable(
     inputs = [
         Tensor(name, dtype_of(value, name), tuple(map(sympy.Integer, value.shape)), is_state=True)
         if name in fixed
-        else Tensor(name, dtype_of(value, name), sizes.shape(name))
+        else _argument(name, value, sizes.shape(name))
         for name, value in held.items()
     ]
     is_wide = any(tensor.dtype is DType.F64 and not tensor.is_state for tensor in inputs)
@@ -207,18 +209,20 @@ def problem_from_callable(
     ]
     leaves = [sizes.leaf(name, value) for name, value in values.items()]
     dims = sizes.dims()
-    call = Call((leaves, {path: Slot(name) for path, name in paths.items()}))
+    complexes = frozenset(tensor.name for tensor in inputs if tensor.is_complex)
+    call = Call((leaves, {path: Slot(name) for path, name in paths.items()}), complexes=complexes)
     probe = Probe(function, call, frozenset(dims), device=str(device))
     probe = replace(probe, state_values=lambda: {name: value.detach() for name, value in fixed.items()})
     file, title = file_of(target), title_of(target)
     with running(file, title):
         seen = probe.observe([*inputs, *scalars], dims)
+    inputs, call, seen = assembly.with_seed([*inputs, *scalars], probe, seen, dims, names)
     tensors, call = assembly.with_outputs(inputs, call, seen, names)
 
     def examples(at: Dims, on: str) -> Mapping[str, torch.Tensor]:
-        fitting = [t for t in tensors if t.name in held and t.shape_at(at) == held[t.name].shape]
+        fitting = [t for t in tensors if t.name in held and t.shape_at(at) == as_real(held[t.name]).shape]
         return {
-            t.name: held[t.name].detach().to(on, copy=t.access != "in").resolve_neg().contiguous()
+            t.name: as_real(held[t.name].detach()).to(on, copy=t.access != "in").resolve_neg().contiguous()
             for t in fitting
         }
 
@@ -238,6 +242,11 @@ def problem_from_callable(
         result_names=tuple(returned.get(place, r.written_argument) for place, r in enumerate(seen.results)),
         has_constants=seen.captures_tensors,
     )
+
+
+def _argument(name: str, value: torch.Tensor, shape: tuple[sympy.Expr, ...]) -> Tensor:
+    parts = [sympy.Integer(2)] * value.is_complex()
+    return Tensor(name, dtype_of(as_real(value), name), (*shape, *parts), is_complex=value.is_complex())
 
 
 class _Sizes:

@@ -25,7 +25,7 @@ from kernwright.problem.origin import Call, Origin, leaves_of, map_leaves
 from kernwright.problem.readers import assembly
 from kernwright.problem.readers.tilelang_kernel import read_kernel
 from kernwright.problem.running.calling import applying, reference_of
-from kernwright.problem.running.execution import ASSERTING, Loader, running, torch_dtype
+from kernwright.problem.running.execution import ASSERTING, Loader, as_real, running, torch_dtype
 from kernwright.problem.running.gpu_queries import answering_for_gpu
 from kernwright.problem.running.modules import Module
 from kernwright.problem.running.probe import Observation, Probe
@@ -166,10 +166,11 @@ class ReferenceFile:
         )
         free = frozenset(c_name for name, c_name in c_names.items() if name not in fixed)
         call = Call(args, kwargs, paths, launches=self.language, device=options.device)
+        call = replace(call, complexes=table.complexes)
         probe = Probe(self.target, call, free, state_values=lambda: self._state_values(paths))
         chosen, seen = self._observe(probe, table, state, sets[0])
 
-        inputs = [form for form in chosen if isinstance(form, Tensor)]
+        inputs, call, seen = assembly.with_seed(chosen, probe, seen, sets[0], names)
         used = {
             *dim_names(*(size for tensor in inputs for size in tensor.shape or ())),
             *map(c_names.get, needed),
@@ -343,7 +344,7 @@ class ReferenceFile:
             if self.given and places:
                 sizes = {**self.asked, **{name: dims[c_name] for name, c_name in c_names.items()}}
                 leaves = leaves_of(self.given.values(sizes, device))
-                values |= {name: leaves[place].detach() for name, place in places.items()}
+                values |= {name: as_real(leaves[place].detach()) for name, place in places.items()}
             return {
                 t.name: values[t.name].to(device, torch_dtype(t.dtype), copy=t.access != "in").contiguous()
                 for t in tensors

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernwright.problem.origin import Call, Slot, map_leaves
+from kernwright.problem.running.draws import PhiloxDraws
 from kernwright.problem.running.execution import OnDevice
 from kernwright.problem.running.flex import plain_flex_attention
 from kernwright.problem.running.gpu_queries import answering_for_gpu
@@ -29,7 +30,10 @@ def invoke(target: Callable[..., Any], call: Call, arguments: Mapping[str, Any])
         tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
         with triton_as_oracle(tensors, call.device) if call.launches == "triton" else _tilelang(call.device):
             return invoke(target, replace(call, launches=""), arguments)
-    with plain_flex_attention():
+    if call.complexes:
+        arguments = {**arguments, **{name: torch.view_as_complex(arguments[name]) for name in call.complexes}}
+    seed = arguments.get(call.seed)
+    with plain_flex_attention(), contextlib.nullcontext() if seed is None else PhiloxDraws(seed):
         return _invoke(target, call, arguments)
 
 

@@ -51,6 +51,11 @@ def dtype_of(tensor: torch.Tensor, name: str) -> DType:
         ) from None
 
 
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor as `solve` takes it."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def _has_no_values(tensor: torch.Tensor) -> bool:
     return tensor.is_meta or isinstance(tensor, FakeTensor)
 

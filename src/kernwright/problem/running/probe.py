@@ -75,6 +75,8 @@ class Observation:
     devices: frozenset[str] = frozenset()
     keeps_attributes: bool = False
     draws_random: bool = False
+    # The tensor that stood for PyTorch's generator.
+    seed: str = ""
     captures_tensors: bool = False
     leaves_pytorch: bool = False
     largest_bytes: int = 0

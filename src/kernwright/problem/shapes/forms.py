@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import sympy
+
 from kernwright.dtypes import DType
 from kernwright.problem.expressions import dim_names, rename, shape_text
 from kernwright.problem.model import Scalar, Tensor, dim_symbol
@@ -54,6 +56,11 @@ class FormTable:
         self.arguments.append(leaf)
         return Slot(name)
 
+    @property
+    def complexes(self) -> frozenset[str]:
+        forms = (form for forms in self.candidates for form in forms)
+        return frozenset(form.name for form in forms if isinstance(form, Tensor) and form.is_complex)
+
     def undecided(self) -> list[str]:
         return [leaf.name for leaf, forms in zip(self.arguments, self.candidates, strict=True) if not forms]
 
@@ -88,9 +95,8 @@ class FormTable:
             shapes += conventional_shapes(self._axes, position, usage.is_index)
         forms: list[Tensor | Scalar] = [self._scalar(name, None)] if leaf.may_be_scalar else []
         for shape in dict.fromkeys(shapes):
-            forms += [
-                Tensor(name, dtype, tuple(rename(size, self._dims) for size in shape)) for dtype in dtypes
-            ]
+            sizes = *(rename(size, self._dims) for size in shape), *[sympy.Integer(2)] * leaf.is_complex
+            forms += [Tensor(name, dtype, sizes, is_complex=leaf.is_complex) for dtype in dtypes]
         return forms
 
     def assumptions(self, chosen: Sequence[Tensor | Scalar]) -> list[str]:

@@ -16,7 +16,7 @@ import torch
 from kernwright.dtypes import DType
 from kernwright.errors import BadInput, Error
 from kernwright.problem.origin import map_leaves
-from kernwright.problem.running.execution import SEED, Loader, OnDevice, dtype_of, running, seeded
+from kernwright.problem.running.execution import SEED, Loader, OnDevice, as_real, dtype_of, running, seeded
 from kernwright.problem.running.probe import quiet
 from kernwright.problem.running.symbols import Symbols
 from kernwright.problem.source.script import Script
@@ -27,6 +27,7 @@ from kernwright.problem.source.usage import Shape, parameters_of
 class GivenTensor:
     dtype: DType
     shape: Shape
+    is_complex: bool
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,9 @@ class GivenInputs:
 def _described(values: Any, size_of: Callable[[Any], sympy.Expr]) -> Any:
     def describe(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return GivenTensor(dtype_of(value, "An input"), tuple(map(size_of, value.shape)))
+            return GivenTensor(
+                dtype_of(as_real(value), "An input"), tuple(map(size_of, value.shape)), value.is_complex()
+            )
         if isinstance(value, torch.SymInt):
             # Converting to a plain number leaves a guard, which fixes the constants behind it.
             return GivenDim(size.name) if (size := size_of(value)).is_Symbol else int(value)

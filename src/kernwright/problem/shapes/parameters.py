@@ -32,6 +32,8 @@ class TensorArgument:
     usage: Usage = field(default_factory=Usage)
     given: int | None = None
     may_be_scalar: bool = False
+    # Then `dtype` is that of its parts.
+    is_complex: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,12 +143,12 @@ class _Reader:
         place = self.given_count
         self.given_count += 1
         if isinstance(value, GivenTensor):
-            common = self.options.dtype if value.dtype.is_float else None
+            common = self.options.dtype if value.dtype.is_float and not value.is_complex else None
             dtype = self.options.dtypes.get(name) or common or value.dtype
             stated = self._stated_shape(name)
             if stated is not None:
-                return TensorArgument(name, stated, dtype)
-            return TensorArgument(name, value.shape, dtype, given=place)
+                return TensorArgument(name, stated, dtype, is_complex=value.is_complex)
+            return TensorArgument(name, value.shape, dtype, given=place, is_complex=value.is_complex)
         if isinstance(value, float):
             return self._scalar(name, value)
         if type(value) is int and name in self.dims:
@@ -171,7 +173,8 @@ class _Reader:
         stated = self._stated_shape(name)
         dtype = self.options.dtypes.get(name) or usage.dtype
         shape = usage.shape if stated is None else stated
-        return TensorArgument(name, shape, dtype, usage, may_be_scalar=role == "scalar or tensor")
+        may_be_scalar, is_complex = role == "scalar or tensor", name in self.options.complexes
+        return TensorArgument(name, shape, dtype, usage, may_be_scalar=may_be_scalar, is_complex=is_complex)
 
     def _scalar(self, name: str, default: float | None) -> ScalarArgument:
         self.not_dims.add(name)
