@@ -26,20 +26,23 @@ def compile(
     rewrites: bool = True,
     libraries: bool = True,
     domain: str | Sequence[str] = (),
+    backward: bool = False,
 ) -> Compiled:
     """A callable with the same arguments and results, which runs a checked kernel on the inputs' device.
 
     `example_inputs` are the positional arguments, or a dict of keyword arguments. `budget` is in seconds of
     search; 0 takes the default schedule. Without `rewrites` the kernel keeps to the reference's own algebra,
     and without `libraries` it calls none, such as cuBLAS. `domain` says which values the check tries, as
-    `--domain` does. Kernels are cached on disk.
+    `--domain` does. With `backward`, a call that autograd records builds its backward pass at once, even if
+    only weights require gradients. Kernels are cached on disk.
     """
     from kernwright.integrations.checking import effort_for
     from kernwright.integrations.compiled import Compiled
     from kernwright.problem.options import ProblemOptions
 
     options = ProblemOptions.parse(domain=domain)
-    return Compiled(function_or_module, example_inputs, effort_for(budget, rewrites, libraries), options)
+    effort = effort_for(budget, rewrites, libraries)
+    return Compiled(function_or_module, example_inputs, effort, options, backward)
 
 
 def load(case: str | Path, weights: WeightSource | None = None) -> Loaded:

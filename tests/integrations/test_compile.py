@@ -47,14 +47,6 @@ def test_other_dims_layouts_and_scalars_need_no_new_kernel(fast, device):
     assert len(fast.sources) == 1
 
 
-def test_an_input_that_autograd_records_is_refused(fast, device):
-    x, bias = torch.randn(4, 9, device=device, requires_grad=True), torch.randn(9, device=device)
-    with torch.no_grad():
-        assert_close(fast(x, bias, 1.0), scaled_softmax(x, bias, 1.0))
-    with pytest.raises(kernwright.Error, match="requires a gradient"):
-        fast(x, bias, 1.0)
-
-
 def test_threads_share_one_callable(fast, device):
     calls = [
         (torch.randn(3 + n % 5, 70, device=device), torch.randn(70, device=device), n / 9) for n in range(64)

@@ -62,8 +62,10 @@ def test_the_module_of_the_build_gives_eagers_result_and_statistics(norm):
     with torch.autocast("cpu"):
         assert_close(fast(X), twin(X))
     assert_close(module.state_dict(), twin.state_dict())
-    with pytest.raises(kernwright.Error, match="no backward pass"):
-        fast(X).sum().backward()
+    for function in (fast, twin):
+        (function(X) * X).sum().backward()
+    assert_close([p.grad for p in module.parameters()], [p.grad for p in twin.parameters()])
+    assert_close(module.state_dict(), twin.state_dict())
 
 
 @pytest.mark.parametrize(

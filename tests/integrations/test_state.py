@@ -618,19 +618,6 @@ def test_a_negated_view():
     assert_close(out, 1 + X)
 
 
-def test_a_gradient_that_is_due_raises_at_backward():
-    model, head = Coder(), nn.Linear(8, 1)
-    fast = compiled(model.encode)
-    assert_close(fast(fast(X).relu()), model.encode(model.encode(X).relu()))
-    for inputs in (None, [model.norm.bias]):
-        with pytest.raises(kernwright.Error, match=r"no backward pass\.\nTo train it"):
-            head(fast(X).add_(1)).sum().backward(inputs=inputs)
-    with torch.no_grad():
-        assert not fast(X).requires_grad
-    model.requires_grad_(False)
-    head(fast(X)).sum().backward()
-
-
 def test_no_gradient_is_due_past_detach():
     weight = nn.Parameter(torch.rand(8))
 
@@ -640,5 +627,5 @@ def test_no_gradient_is_due_past_detach():
 
     fast, out = compiled(function, X, X.clone()), X.clone()
     assert [t.requires_grad for t in (*fast(X, out), out)] == [False, True, False, True]
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        out.sum().backward()
+    out.sum().backward()
+    assert_close(weight.grad, torch.full((8,), 4.0))

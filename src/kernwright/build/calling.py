@@ -50,12 +50,15 @@ def module_settings(problem: Problem) -> Settings | None:
     origin = problem.origin
     if origin is None or origin.training is None:
         return None
-    found, written = settings_of(origin, _blanks(problem)), {tensor.name for tensor in problem.outputs}
+    found, written = (
+        settings_of(origin, blank_arguments(problem)),
+        {tensor.name for tensor in problem.outputs},
+    )
     kept = {path for path, name in origin.call.state.items() if name in written}
     return replace(found, dropped=sorted({*found.dropped} - kept), carried=sorted({*found.carried} - kept))
 
 
-def _blanks(problem: Problem, device: str = "meta") -> dict[str, Any]:
+def blank_arguments(problem: Problem, device: str = "meta") -> dict[str, Any]:
     tensors = {
         t.name: torch.empty(t.shape_at(problem.dims), dtype=torch_dtype(t.dtype), device=device)
         for t in problem.tensors
@@ -73,7 +76,7 @@ def harmless_autocast(problem: Problem, target_kind: str) -> list[torch.dtype]:
     def operators(dtype: torch.dtype | None) -> list[Any] | None:
         fake = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         with contextlib.suppress(Exception), quiet(), fake, autocast_set(device, dtype):
-            blanks = _blanks(problem, device)
+            blanks = blank_arguments(problem, device)
             seen = Operators()
             with seen:
                 problem.reference(blanks)
@@ -132,7 +135,7 @@ def used_after_writes(problem: Problem) -> Pairs:
     written = [tensor.name for tensor in given if tensor.access != "in"]
     if not written:
         return frozenset()
-    blanks = _blanks(problem)
+    blanks = blank_arguments(problem)
     tensors = {tensor.name: blanks[tensor.name] for tensor in given}
     try:
         with _Order(tensors) as order:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -14,9 +14,10 @@ from typing import Any, Literal
 from kernwright import targets
 from kernwright.baseline.analysis import analyse
 from kernwright.baseline.generate import describe_baseline
-from kernwright.build import model_new, triton
+from kernwright.build import model_new, training, triton
+from kernwright.build.backward import flow_to_json
 from kernwright.build.calling import call_to_json
-from kernwright.build.result import BuildResult, Emitted, TimedShape
+from kernwright.build.result import BackwardResult, BuildResult, Emitted, TimedShape, medians
 from kernwright.case import CaseFolder
 from kernwright.case import folder as names
 from kernwright.case.adapter import read_sources, write_reference
@@ -44,7 +45,7 @@ from kernwright.records import to_plain
 from kernwright.search import translated
 from kernwright.search.gate import Gate
 from kernwright.search.subject import Subject
-from kernwright.search.tuning import BASELINE, BEST, DEFAULT, Effort, Tuned, tune
+from kernwright.search.tuning import BASELINE, Effort, Tuned, tune
 from kernwright.search.workshop import Workshop
 from kernwright.targets import TargetOptions
 
@@ -78,11 +79,13 @@ class Case:
     triton: tuple[Path, Verdict] | None = None
     # Likewise, as KernelBench's ModelNew.
     kernelbench: tuple[Path, Verdict] | None = None
+    training: BackwardResult | None = None
 
     @property
     def emitted(self) -> dict[str, Verdict]:
-        """What `--emit` wrote, by the file's name."""
-        return {path.name: verdict for path, verdict in filter(None, (self.triton, self.kernelbench))}
+        """What `--emit` and `--backward` wrote, by the file's name."""
+        emitted = {path.name: verdict for path, verdict in filter(None, (self.triton, self.kernelbench))}
+        return emitted | {each.source: each.correctness for each in training.passes_of(self.training)}
 
     @property
     def is_ok(self) -> bool:
@@ -129,6 +132,7 @@ class Case:
             environment=targets.environment(target),
             problem=problem_to_json(problem),
             call=self.call,
+            training=self.training,
         )
 
 
@@ -140,11 +144,6 @@ class _Texts:
     best: Callable[[str], str]
     command: Callable[[str], list[str]]
     explain: Callable[[], str]
-
-
-def medians(timings: Timings) -> dict[str, float | None]:
-    times = {name: timings.median_ms(name) for name in (BEST, DEFAULT, BASELINE, "eager", "compiled")}
-    return times | {"floor": timings.floor.ms if timings.floor else None}
 
 
 def default_folder(ref: Path) -> Path:
@@ -172,11 +171,12 @@ def build(
     start: Callable[[Graph, Plan], Schedule] | None = None,
     also: Emit | None = None,
     confirm: Callable[[Problem, Target, Path], bool] | None = None,
+    frozen: Collection[str] | None = None,
 ) -> Case:
     """Files are written only at the end, and as one. A build that fails its check spares a good case.
 
     `start` gives the schedule that is checked first, and that a search starts from. `confirm` is a further
-    check of the tuned source.
+    check of the tuned source. Unless `frozen` is None there is a backward pass, for all other inputs.
     """
     started, gate = time.monotonic(), gate or Gate()
     emits_triton = also == "triton"
@@ -195,6 +195,9 @@ def build(
     # Describing a module, here and for ModelNew, runs its file again.
     in_folder = Watch(analysis.script).in_folder
     call = in_folder(call_to_json)(problem, analysis.chosen.args if analysis.chosen else (), target.kind)
+    if not isinstance(graph, Translation):
+        call["gradient_sources"] = in_folder(flow_to_json)(problem)
+    derived = None if frozen is None else training.derived(graph, target, frozen, progress)
     wrapper = None
     if also == "kernelbench":
         if isinstance(graph, Translation):
@@ -230,7 +233,9 @@ def build(
                 functools.partial(workshop.command, tuned.schedule),
                 functools.partial(explain, graph, workshop.plan, tuned.schedule),
             )
+    passes = training.tuned(derived, target, effort, gate, progress) if derived else {}
     verdicts = [tuned.verdict, tuned.baseline_verdict, twin and twin.verdict, wrapped and wrapped[1]]
+    verdicts += [each.tuned.verdict for each in passes.values()]
     is_good = confirmed and not any(verdict and verdict.failure for verdict in verdicts)
     with folder.replacing(sources.path, is_good, tuned.verdict.checked) as place:
         references = write_reference(place, problem, sources)
@@ -240,6 +245,7 @@ def build(
         header = place.write(HEADER, emit.header(problem, target.kind))
         in_triton = (place.write(triton.FILE, twin.text), twin.verdict) if twin else None
         in_python = (place.write(model_new.FILE, wrapped[0]), wrapped[1]) if wrapped else None
+        trains = training.written(place, derived.roles, passes, target) if derived else None
         checked = place.digests()
         place.claim(sources.path, references.record)
         place.write_json(
@@ -269,6 +275,7 @@ def build(
             (*target.notes, *place.notes, *_left_over(place)),
             in_triton,
             in_python,
+            trains,
         )
         place.write_report(names.RESULT, to_plain(case.result()))
     return dataclasses.replace(case, notes=tuple(dict.fromkeys([*case.notes, *place.notes])))
@@ -276,7 +283,11 @@ def build(
 
 def _left_over(folder: CaseFolder) -> list[str]:
     """Kernels for another target, or from --emit, may still be wanted, so they stay."""
-    kernels = [f"{stem}{suffix}" for stem in ("best", "kernel") for suffix in SOURCE_SUFFIX.values()]
+    kernels = [
+        f"{stem}{suffix}"
+        for stem in ("best", "kernel", "forward", "backward")
+        for suffix in SOURCE_SUFFIX.values()
+    ]
     earlier = (name for name in (*kernels, triton.FILE, model_new.FILE) if name not in folder.written)
     found = ", ".join(name for name in earlier if folder.is_ours(folder.path / name))
     return [f"Left from an earlier build, and not checked by this one: {found}."] * bool(found)

@@ -10,6 +10,7 @@ from kernwright.judge.records import Dims, Timings, Verdict
 from kernwright.machine import Environment, Kind
 from kernwright.problem.abi import Parameter
 from kernwright.search.records import Ablation, SearchLog
+from kernwright.search.tuning import BASELINE, BEST, DEFAULT
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,30 @@ class Emitted:
 
     source: str
     correctness: Verdict
+
+
+@dataclass(frozen=True)
+class PassResult:
+    """One more kernel of the case, with a `solve` of its own."""
+
+    source: str
+    header: str
+    build_command: tuple[str, ...]
+    signature: tuple[Parameter, ...]
+    correctness: Verdict
+    timing_ms: Mapping[str, float | None]
+    problem: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class BackwardResult:
+    """The fields of `backward.Roles`, and the kernels. `forward` is there only if something is saved."""
+
+    incoming: Mapping[str, str]
+    outgoing: Mapping[str, str]
+    saved: Mapping[str, int]
+    forward: PassResult | None
+    backward: PassResult
 
 
 @dataclass(frozen=True)
@@ -86,3 +111,9 @@ class BuildResult:
     problem: Mapping[str, Any]
     call: Mapping[str, Any]
     design: DesignResult | None = None
+    training: BackwardResult | None = None
+
+
+def medians(timings: Timings) -> dict[str, float | None]:
+    times = {name: timings.median_ms(name) for name in (BEST, DEFAULT, BASELINE, "eager", "compiled")}
+    return times | {"floor": timings.floor.ms if timings.floor else None}

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from kernwright.build.job import Case
+from kernwright.build.training import passes_of
 from kernwright.compiler.lowering.contraction_space import BACK_ENDS
 from kernwright.judge import Timings, Verdict
 from kernwright.judge.records import describe_dims
@@ -28,6 +29,7 @@ def summary(case: Case) -> str:
         ],
         [line for name, verdict in _verdicts(case).items() for line in verdict_lines(name, verdict)],
         *(list(_times(case, timings)) for timings in tuned.timings),
+        list(_training(case)),
         [*_schedule(case), *_search(tuned.search), *_ablations(case)],
         list(_remarks(case)),
         [
@@ -111,6 +113,19 @@ def _times(case: Case, timings: Timings) -> Iterator[str]:
     yield from columns(rows, "<>>>>")
     if floor:
         yield f"  The floor is {floor_text(floor)}."
+
+
+def _training(case: Case) -> Iterator[str]:
+    for each in passes_of(case.training):
+        yield each.source
+        yield f"  void solve({', '.join(map(str, each.signature))})"
+        if (best := each.timing_ms.get("best")) and (floor := each.timing_ms.get("floor")):
+            yield f"  {milliseconds(best)} ms, {floor / best:.0%} of its floor"
+    if case.training and case.training.forward:
+        saved = ", ".join(case.training.saved)
+        yield f"Train with {case.training.forward.source}: it saves {saved}, which is costly to recompute."
+    elif case.training:
+        yield "The backward pass takes only the inputs: the rest is cheaper to recompute than to save."
 
 
 def _schedule(case: Case) -> Iterator[str]:

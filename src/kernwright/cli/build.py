@@ -52,6 +52,13 @@ def build(
             help="Also write the kernel as Triton source or KernelBench's ModelNew, checked.",
         ),
     ] = None,
+    backward: Annotated[
+        bool, typer.Option("--backward", help="Also write the backward pass, checked and tuned.")
+    ] = False,
+    frozen: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="With --backward: an input that needs no gradient. Repeatable."),
+    ] = None,
     explain: Annotated[
         bool,
         typer.Option("--explain", help="Also print the graph, the regions, the schedule and the kernel IR."),
@@ -64,6 +71,8 @@ def build(
             f"--emit is {emit!r}.",
             "Use --emit triton or kernelbench. --target chooses among C++, CUDA and HIP.",
         )
+    if (frozen and not backward) or (backward and design):
+        raise BadInput("--frozen needs --backward, and --backward goes with no --design.")
     if not (given := design or ref):
         raise BadInput("The reference is missing.", "Name its file, or a design with --design FILE.")
     progress(f"Reading {given}")
@@ -96,7 +105,16 @@ def build(
         return shown(followed.case, to_plain(followed.result()), followed.summary(), followed.is_ok)
     folder = CaseFolder(out_dir or building.default_folder(given), force, inputs=(given,))
     read = read_problem(given, told_of_gpu(options, target_options))
-    case = building.build(read, options, target_options, folder, effort, progress, also=also)
+    case = building.build(
+        read,
+        options,
+        target_options,
+        folder,
+        effort,
+        progress,
+        also=also,
+        frozen=(frozen or []) if backward else None,
+    )
     return shown(case, to_plain(case.result()), summary(case), case.is_ok)
 
 

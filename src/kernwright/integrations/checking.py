@@ -55,6 +55,10 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def has_saving_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 @contextlib.contextmanager
 def _full_precision() -> Iterator[None]:
     """PyTorch has an old and a new set of switches for float32, and raises where the two disagree."""
@@ -83,6 +87,9 @@ def plain_modes() -> contextlib.ExitStack:
     modes = contextlib.ExitStack()
     modes.enter_context(torch.inference_mode(False))
     modes.enter_context(_full_precision())
+    if has_saving_hooks():
+        # Checkpointing counts what autograd saves.
+        modes.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x))
     for device_type in ("cpu", "cuda"):
         if torch.is_autocast_enabled(device_type):
             modes.enter_context(torch.autocast(device_type, enabled=False))

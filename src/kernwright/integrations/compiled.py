@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,10 +14,12 @@ import torch
 
 from kernwright.build.calling import used_after_writes
 from kernwright.compiler.frontend import trace
+from kernwright.compiler.ir.graph import Graph
 from kernwright.errors import BadInput, Unsupported
 from kernwright.integrations.checking import BUILDING, checked_kernel, is_capturing, plain_modes
-from kernwright.integrations.dispatch import Binding, Dispatcher, Same, distinct, layouts_of
-from kernwright.integrations.gradients import Flow, barrier
+from kernwright.integrations.derivatives import Derivatives, Fit, NoBackward, bare
+from kernwright.integrations.dispatch import Binding, Dispatcher, Same, distinct, layouts_of, refilling
+from kernwright.integrations.gradients import Flow, KernelCall, Recorded
 from kernwright.integrations.kernel import BoundKernel, Launch, target_on
 from kernwright.integrations.state.autocast import autocast_state
 from kernwright.integrations.state.capture import Capture, Modes, guarded
@@ -54,6 +57,7 @@ class _Variant:
     writes: tuple[Write, ...]
     stores_tensors: bool
     flow: Flow
+    derivatives: Derivatives
 
 
 class Compiled(Dispatcher):
@@ -67,10 +71,11 @@ class Compiled(Dispatcher):
         example_inputs: Any,
         effort: Effort,
         options: ProblemOptions,
+        backward: bool = False,
     ) -> None:
         super().__init__(title_of(target))
         self._target, self._options = target, options
-        self._effort = effort
+        self._effort, self._backward = effort, backward
         self._variants: list[_Variant] = []
         self._sources: dict[str, None] = {}
         self._changes = 0
@@ -96,11 +101,31 @@ class Compiled(Dispatcher):
         described, count = variant.callable, len(variant.callable.state)
         found = {name: places[id(value)] for name, value in arguments.items() if id(value) in places}
         found |= {name: len(places) + n for n, name in enumerate(described.state.values())}
-        launch = _launch(variant, arguments, found)
+        refilled, start, result = refilling(args, kwargs, places), len(places), _result(variant)
+        kernel = KernelCall(
+            variant.kernel,
+            described.device,
+            found,
+            {name: value for name, value in arguments.items() if isinstance(value, int | float)},
+            result,
+            variant.flow.need(variant.kernel.problem, arguments),
+            variant.derivatives,
+            lambda values: (*refilled(values), values[start : start + count]),
+        )
+        # What the code assigns is state that its backward pass could not be traced with later.
+        launch = (
+            Recorded(kernel, arguments, self._backward or bool(variant.writes))
+            if kernel.need
+            else Launch(
+                variant.kernel, described.device, arguments, found, None if _is_plain(described) else result
+            )
+        )
         run = self._replaying(variant, launch, found, len(places) + count) if variant.writes else launch
         at = tuple(places[id(leaf)] for leaf in objects)
         takes = launch.takes if launch.has_pins else None
-        return Binding(variant.check, at, layouts_of(state[:count]), takes, run), state
+        return Binding(
+            variant.check, at, layouts_of(state[:count]), takes, run, None if variant.writes else kernel
+        ), state
 
     def _variant_for(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], same: Same
@@ -153,8 +178,7 @@ class Compiled(Dispatcher):
             )
         modes, tf32 = Modes(), Tf32.current()
         with BUILDING, plain_modes():
-            capture = Capture(self._target, args, kwargs, modes)
-            described = problem_from_callable(self._target, args, kwargs, self._options, capture)
+            capture, described = self._captured(args, kwargs, modes)
             if described.has_constants:
                 raise Unsupported(
                     f"A tensor of {self.__name__} reaches an operator unseen, as through TorchScript.",
@@ -162,18 +186,64 @@ class Compiled(Dispatcher):
                 )
             merged = _merged_names(same)
             problem = _with_merged(described.problem, merged)
-            kernel, source, tf32 = _kernel_for(problem, target_on(described.device), self._effort, tf32)
+            target = target_on(described.device)
+            kernel, source, tf32 = _kernel_for(problem, target, self._effort, tf32)
             flow = _flow(capture, described)
         for flag in capture.flags:
             flag.require_held()
         self._sources[source] = None
-        bare = replace(described, problem=_bare(described.problem))
         check = capture.check if tf32 == Tf32() else _under(tf32, capture.check)
-        writes = tuple(capture.writes)
-        return _Variant(bare, kernel, setting, merged, check, writes, capture.stores_tensors, flow)
+        describe = functools.partial(
+            self._traced_again, capture.check, replace(modes, is_grad_enabled=True), merged, tf32
+        )
+        derivatives = Derivatives(
+            self.__name__,
+            target,
+            self._effort,
+            describe,
+            kernel.used_after_writes,
+            (),
+            self._sources.setdefault,
+        )
+        light, writes = replace(described, problem=bare(described.problem)), tuple(capture.writes)
+        return _Variant(
+            light, kernel, setting, merged, check, writes, capture.stores_tensors, flow, derivatives
+        )
+
+    def _captured(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], modes: Modes
+    ) -> tuple[Capture, CallableProblem]:
+        capture = Capture(self._target, args, kwargs, modes)
+        return capture, problem_from_callable(self._target, args, kwargs, self._options, capture)
+
+    def _traced_again(
+        self, check: Check, modes: Modes, merged: Mapping[str, str], tf32: Tf32, call: Any
+    ) -> tuple[Graph, Fit]:
+        """The forward pass of a call whose backward pass is to be built."""
+        args, kwargs, _ = call
+        objects = guarded(leaf for _, leaf in flattened(self._target, args, kwargs)[0])
+        with torch.enable_grad():
+            state = check(*(value for _, value in objects))
+        if isinstance(state, str):
+            raise NoBackward(
+                f"{state or 'What it reads'} changed between a call of {self.__name__} and its backward "
+                "pass, which was still to be built.",
+                "Pass backward=True to kernwright.compile.",
+            )
+        with plain_modes():
+            described = self._captured(args, kwargs, modes)[1]
+            graph = trace(_with_merged(described.problem, merged), target_on(described.device).kind)
+        light = replace(described, problem=bare(described.problem))
+
+        def fit(other: Any) -> Mapping[str, Any] | None:
+            with contextlib.suppress(OtherProblem):
+                return light.arguments(*other)
+            return None
+
+        return tf32.applied_to(graph), fit
 
     def _replaying(
-        self, variant: _Variant, launch: Launch, places: Mapping[str, int], first_holder: int
+        self, variant: _Variant, launch: Launch | Recorded, places: Mapping[str, int], first_holder: int
     ) -> Callable[[Sequence[Any]], Any]:
         names = _given_names(variant.callable)
         forms = (form for write in variant.writes for form in leaves(write.value))
@@ -208,11 +278,6 @@ def _flow(capture: Capture, described: CallableProblem) -> Flow:
     return Flow({names[n] for n in tracked}, sources)
 
 
-def _bare(problem: Problem) -> Problem:
-    """The examples and the state at the build may be large, and are not needed again."""
-    return replace(problem, reference=lambda arguments: (), examples=lambda dims, device: {})
-
-
 def _under(tf32: Tf32, check: Check) -> Check:
     return lambda *values: check(*values) if tf32.holds() else "PyTorch's TF32 setting"
 
@@ -226,7 +291,7 @@ def _kernel_for(
     graph = tf32.applied_to(graph)
     source = checked_kernel(graph, target, effort).source
     problem = graph.problem
-    kernel = BoundKernel.built(source, _bare(problem), target, used_after_writes(problem))
+    kernel = BoundKernel.built(source, bare(problem), target, used_after_writes(problem))
     return kernel, source.read_text(encoding="utf-8"), tf32
 
 
@@ -264,20 +329,26 @@ def _with_merged(problem: Problem, merged: Mapping[str, str]) -> Problem:
     )
 
 
-def _launch(variant: _Variant, arguments: Mapping[str, Any], places: Mapping[str, int]) -> Launch:
-    described, merged = variant.callable, variant.merged
-    mark = barrier(variant.kernel.problem, arguments, variant.flow)
-    returned = tuple(tensor.name for tensor in described.problem.tensors if tensor.returned)
-    names, structure = described.result_names, described.result_structure
-
-    def result(tensors: Mapping[str, torch.Tensor]) -> Any:
-        if mark:
-            mark(tensors)
-        found = [tensors[merged.get(name, name)] if name else None for name in names]
-        return found[0] if is_leaf else tuple(found) if is_tuple else structure.unflatten(found)
-
+def _result(variant: _Variant) -> Callable[[Mapping[str, torch.Tensor]], Any]:
+    structure = variant.callable.result_structure
+    names = [name and variant.merged.get(name, name) for name in variant.callable.result_names]
     # Unflattening costs more than all the rest of a call.
     shape = structure.unflatten(range(len(names)))
     is_leaf, is_tuple = type(shape) is int, type(shape) is tuple and shape == tuple(range(len(names)))
-    is_plain = not mark and names == returned and (is_leaf or (is_tuple and len(names) > 1))
-    return Launch(variant.kernel, described.device, arguments, places, None if is_plain else result)
+
+    def result(tensors: Mapping[str, torch.Tensor]) -> Any:
+        found = [tensors[name] if name else None for name in names]
+        return found[0] if is_leaf else tuple(found) if is_tuple else structure.unflatten(found)
+
+    return result
+
+
+def _is_plain(described: CallableProblem) -> bool:
+    """Whether the result is the one returned tensor, or a tuple of them all."""
+    returned = tuple(tensor.name for tensor in described.problem.tensors if tensor.returned)
+    shape = described.result_structure.unflatten(described.result_names)
+    return (
+        bool(returned)
+        and type(shape) in (str, tuple)
+        and shape == (returned if returned[1:] else returned[0])
+    )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,8 +14,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from kernwright.errors import BadInput
-from kernwright.integrations.gradients import follows_a_kernel, refuse_tangents, under_transform
+from kernwright.integrations.gradients import KernelCall, refuse_tangents, under_transform
 from kernwright.integrations.overlap import Aliased
 from kernwright.integrations.state.autocast import autocast_state
 from kernwright.integrations.state.capture import Opaque
@@ -23,6 +24,10 @@ from kernwright.integrations.state.stand_ins import require_dense
 
 Same = tuple[tuple[str, str], ...]
 
+# By their handles, which are constants to Dynamo.
+DISPATCHERS: weakref.WeakValueDictionary[str, Dispatcher] = weakref.WeakValueDictionary()
+
+_HANDLES = itertools.count()
 _MOST_KEYS = 4096
 _MOST_BINDINGS = 32
 _DICTS = (dict, collections.OrderedDict)
@@ -46,29 +51,26 @@ def _is_sequence(item: Any) -> bool:
     return type(item) in (list, tuple) or (isinstance(item, tuple) and hasattr(item, "_fields"))
 
 
-def _describe(items: Sequence[Any], values: list[Any], key: list[Any]) -> bool:
-    """Adds the leaves to `values` and what a launch depends on to `key`. True if any needs a gradient."""
-    needs_gradient = False
+def _describe(items: Sequence[Any], values: list[Any], key: list[Any]) -> None:
+    """Adds the leaves to `values` and what a launch depends on to `key`."""
     for item in items:
         if isinstance(item, torch.Tensor):
-            key.append(layout := _layout(item))
+            key.append(_layout(item))
             values.append(item)
-            needs_gradient = needs_gradient or layout[-1]  # type: ignore[index]
         elif isinstance(item, float):
             key.append(float)
             values.append(item)
         elif type(item) in _DICTS:
             key.append((type(item), *item))
-            needs_gradient |= _describe(list(item.values()), values, key)
+            _describe(list(item.values()), values, key)
         elif _is_sequence(item):
             key.append((type(item), len(item)))
-            needs_gradient |= _describe(item, values, key)
+            _describe(item, values, key)
         elif is_plain(item):
             key.append((type(item), item))
         else:
             key.append(Opaque)
             values.append(item)
-    return needs_gradient
 
 
 def distinct(item: Any, leaves: list[Any]) -> Any:
@@ -90,11 +92,37 @@ def distinct(item: Any, leaves: list[Any]) -> Any:
     return leaves[-1]
 
 
+def refilling(
+    args: Sequence[Any], kwargs: Mapping[str, Any], places: Mapping[int, int]
+) -> Callable[[Sequence[Any]], Any]:
+    """From the values of another such call to its `distinct` arguments. It keeps none of these."""
+
+    def mapped(item: Any, change: Callable[[Any], Any]) -> Any:
+        if type(item) in _DICTS:
+            return type(item)({key: mapped(value, change) for key, value in item.items()})
+        if _is_sequence(item):
+            items = [mapped(value, change) for value in item]
+            return type(item)(*items) if hasattr(item, "_fields") else type(item)(items)
+        return change(item)
+
+    form = mapped(
+        (tuple(args), kwargs), lambda leaf: _Place(places[id(leaf)]) if id(leaf) in places else leaf
+    )
+    return lambda values: distinct(
+        mapped(form, lambda leaf: values[leaf] if type(leaf) is _Place else leaf), []
+    )
+
+
+class _Place(int):
+    pass
+
+
 @dataclass(frozen=True, slots=True)
 class Binding:
     """`check` takes the call's values at `objects`, and gives the values that follow them for `run`.
 
-    The first of those are tensors, which must have the `layouts`.
+    The first of those are tensors, which must have the `layouts`. `kernel` is what `run` does, for a graph
+    to do instead. It is None where `run` does more.
     """
 
     check: Check
@@ -102,6 +130,7 @@ class Binding:
     layouts: list[Hashable]
     takes: Callable[[Sequence[Any]], bool] | None
     run: Callable[[Sequence[Any]], Any]
+    kernel: KernelCall | None
 
 
 def layouts_of(tensors: Sequence[torch.Tensor]) -> list[Hashable]:
@@ -119,19 +148,24 @@ class Dispatcher(ABC):
         self.__name__ = name
         self._bindings: dict[Hashable, tuple[Binding, ...]] = {}
         self._lock = threading.RLock()
+        self.handle = str(next(_HANDLES))
+        DISPATCHERS[self.handle] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            from kernwright.integrations.traced import traced_call
+
+            return traced_call(self, args, kwargs)
         if _any_transform():
             raise under_transform(self.__name__)
         values: list[Any] = []
-        is_recording = torch.is_grad_enabled()
-        key = [len(args), is_recording, torch.get_default_dtype(), _any_autocast() and autocast_state()]
-        needs_gradient = _describe((*args, kwargs) if kwargs else args, values, key)
-        if needs_gradient and is_recording and not follows_a_kernel(values):
-            raise BadInput(
-                f"An input of {self.__name__} requires a gradient, and a kernel has no backward pass.",
-                "Call it under torch.no_grad(), or pass the input's detach().",
-            )
+        key = [
+            len(args),
+            torch.is_grad_enabled(),
+            torch.get_default_dtype(),
+            _any_autocast() and autocast_state(),
+        ]
+        _describe((*args, kwargs) if kwargs else args, values, key)
         try:
             return self._run(tuple(key), args, kwargs, values, ())
         except Aliased as aliased:
@@ -154,10 +188,7 @@ class Dispatcher(ABC):
                 break
         else:
             with self._lock:
-                leaves: list[Any] = []
-                args, kwargs = distinct((tuple(args), kwargs), leaves)
-                places = {id(leaf): n for n, leaf in enumerate(leaves)}
-                binding, state = self._bind(args, kwargs, places, same)
+                binding, _, state = self.bound(args, kwargs, same)
                 if len(self._bindings) >= _MOST_KEYS:
                     self._bindings.clear()
                 self._bindings[key] = (binding, *self._bindings.get(key, ())[: _MOST_BINDINGS - 1])
@@ -165,6 +196,17 @@ class Dispatcher(ABC):
         if forward_ad._current_level >= 0:
             refuse_tangents(self.__name__, values + state)
         return binding.run(values + state)
+
+    def bound(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], same: Same = ()
+    ) -> tuple[Binding, list[Any], list[Any]]:
+        """With the call's values, and those that the binding's `check` gives now."""
+        values: list[Any] = []
+        leaves: list[Any] = []
+        _describe((*args, kwargs), values, [])
+        args, kwargs = distinct((tuple(args), kwargs), leaves)
+        binding, state = self._bind(args, kwargs, {id(leaf): n for n, leaf in enumerate(leaves)}, same)
+        return binding, values, state
 
     @abstractmethod
     def _bind(

@@ -95,8 +95,12 @@ class Launch:
         problem = kernel.problem
         dims = {name: arguments[name] for name in problem.dims}
         position = {parameter.name: n for n, parameter in enumerate(kernel.parameters)}
-        given = [tensor for tensor in problem.tensors if tensor.is_given]
-        self._seeds = [position[tensor.name] for tensor in problem.tensors if tensor.is_seed]
+        given = [
+            tensor
+            for tensor in problem.tensors
+            if tensor.is_given or tensor.is_seed and tensor.name in places
+        ]
+        self._seeds = [position[t.name] for t in problem.tensors if t.is_seed and t.name not in places]
         self._kernel, self._device, self._result = kernel, device, result
         self._gpu = None if device.type == "cpu" else device.index
         self._solve_ex = getattr(kernel.library, abi.exact_entry(problem))
@@ -157,8 +161,7 @@ class Launch:
             results.append(tensor := torch.empty_strided(shape, strides, dtype=dtype, device=device))
             passed[position] = tensor.data_ptr()
         for position in self._seeds:
-            # From PyTorch's generator, so it follows `manual_seed` and changes in each replay of a graph.
-            seed = torch.randint(2**62, (2,), device=device)
+            seed = drawn_seed(device)
             passed[position] = seed.data_ptr()
         if self._workspace_bytes:
             # PyTorch's allocator orders its reuse on the stream, and keeps it for a graph under capture.
@@ -246,6 +249,33 @@ class Launch:
             f"A launch or a library call failed in {problem.name}.",
             "An earlier fault on the device, such as an index out of range, also shows here.",
         )
+
+
+class ByName:
+    """A kernel at one set of dims. It takes its tensors and scalars by name, and gives all its tensors."""
+
+    def __init__(self, kernel: BoundKernel, device: torch.device, numbers: Mapping[str, Any]) -> None:
+        self._kernel, self._device, self._numbers = kernel, device, numbers
+        self.tensors = [tensor.name for tensor in kernel.problem.tensors if not tensor.returned]
+        self._scalars = [scalar.name for scalar in kernel.problem.scalars]
+        self._launches: dict[bool, Launch] = {}
+
+    def __call__(self, arguments: Mapping[str, Any]) -> Mapping[str, torch.Tensor]:
+        values = [arguments[name] for name in self.tensors]
+        is_dense = all(
+            t.is_contiguous() and not (t.is_neg() or t.is_conj()) and t.device == self._device for t in values
+        )
+        if (launch := self._launches.get(is_dense)) is None:
+            places = {name: n for n, name in enumerate([*self.tensors, *self._scalars])}
+            given = {**self._numbers, **arguments}
+            launch = self._launches[is_dense] = Launch(self._kernel, self._device, given, places, dict)
+        tensors: Mapping[str, torch.Tensor] = launch([*values, *(arguments[name] for name in self._scalars)])
+        return tensors
+
+
+def drawn_seed(device: torch.device) -> torch.Tensor:
+    """From PyTorch's generator, so it follows `manual_seed` and changes in each replay of a graph."""
+    return torch.randint(2**62, (2,), device=device)
 
 
 def _layout(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -15,8 +15,9 @@ from kernwright.case import folder as names
 from kernwright.case.changes import changes_since
 from kernwright.errors import BadInput, CheckFailed, MissingTool, from_newer_release
 from kernwright.files import read_json
+from kernwright.integrations.case_derivatives import derivatives_of
 from kernwright.integrations.dispatch import Binding, Dispatcher, Same, layouts_of
-from kernwright.integrations.gradients import Flow, barrier
+from kernwright.integrations.gradients import Flow, KernelCall, Recorded
 from kernwright.integrations.kernel import BoundKernel, Launch
 from kernwright.integrations.state.autocast import autocast_dtype
 from kernwright.integrations.state.capture import Opaque
@@ -58,7 +59,11 @@ class Loaded(Dispatcher):
         self._device_type = "cpu" if kind == "cpu" else "cuda"
         self._check = self._weights.guarded()
         self._weights.warn()
-        self._kernel = BoundKernel.built(source, problem, _target(kind, arch, path.parent), pairs)
+        target = _target(kind, arch, path.parent)
+        self._kernel = BoundKernel.built(source, problem, target, pairs)
+        self._derivatives = derivatives_of(path.parent, document, self._kernel, target)
+        flow = call.get("gradient_sources") or {"tracked": (), "sources": {}}
+        self._flow = Flow(flow["tracked"], flow["sources"])
 
     def __repr__(self) -> str:
         return f"<kernwright.load of {self._folder}: {self.__name__}({', '.join(self._forms)})>"
@@ -93,21 +98,25 @@ class Loaded(Dispatcher):
         arguments |= _dims(problem, real)
         if refusal := self._kernel.refusal(arguments):
             raise BadInput(refusal, "Build a case for this call, or use kernwright.compile.")
-        mark = barrier(problem, arguments, Flow())
         returned = [tensor.name for tensor in problem.tensors if tensor.returned]
+        numbers = {name: value for name, value in arguments.items() if isinstance(value, int | float)}
 
         def result(tensors: Mapping[str, torch.Tensor]) -> Any:
-            assert mark
-            mark(tensors)
-            return tensors[returned[0]] if len(returned) == 1 else tuple(map(tensors.get, returned)) or None
+            found = [tensors[name] for name in returned]
+            return found[0] if len(found) == 1 else tuple(found) if found else None
 
-        launch = Launch(self._kernel, device, arguments, found, mark and result)
+        def call_of(values: Sequence[Any]) -> dict[str, Any]:
+            return numbers | {name: values[place] for name, place in found.items()}
+
+        need = self._flow.need(problem, arguments)
+        kernel = KernelCall(self._kernel, device, found, numbers, result, need, self._derivatives, call_of)
+        launch = Recorded(kernel, arguments) if need else Launch(self._kernel, device, arguments, found, None)
         objects = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Opaque)]
         check = (
             _with_constants(self._check, [repr(leaf.value) for leaf in objects]) if objects else self._check
         )
         at, takes = tuple(places[id(leaf)] for leaf in objects), launch.takes if launch.has_pins else None
-        return Binding(check, at, layouts_of(state), takes, launch), state
+        return Binding(check, at, layouts_of(state), takes, launch, kernel), state
 
     def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         positional = dict(zip(self._forms, args, strict=False))
@@ -146,6 +155,10 @@ def _require_check(source: Path, document: Mapping[str, Any]) -> None:
     correctness = document["correctness"]
     if correctness["checked"] and not correctness["passed"]:
         raise CheckFailed(f"{source} failed its check when it was built.", "Build the case again.")
+    for each in map((document.get("training") or {}).get, ("forward", "backward")):
+        if each and each["correctness"]["checked"] and not each["correctness"]["passed"]:
+            cause = f"{source.with_name(each['source'])} failed its check when it was built."
+            raise CheckFailed(cause, "Build the case again, or without --backward.")
     if changes := changes_since(source.parent, document):
         doubt = f"In {source.parent}: {' '.join(changes)}"
     elif not correctness["checked"] or correctness["executed_on"] != "native":

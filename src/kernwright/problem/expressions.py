@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -42,6 +43,19 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.LtE: sympy.Le,
     ast.Gt: sympy.Gt,
     ast.GtE: sympy.Ge,
+}
+_ON_NUMBERS: dict[type[ast.AST], Callable[..., Any]] = {
+    **_OPERATORS,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.Not: operator.not_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
 }
 _FUNCTIONS = {"min": sympy.Min, "max": sympy.Max, "abs": sympy.Abs}
 
@@ -173,6 +187,28 @@ def _operand(expression: sympy.Basic) -> str:
         expression.is_Atom or expression.is_Relational or type(expression).__name__ in ("Min", "Max", "Abs")
     )
     return to_python(expression) if bare else f"({to_python(expression)})"
+
+
+def computed(expression: sympy.Basic, numbers: Mapping[str, Any]) -> Any:
+    """By Python's own operators, so the numbers may be PyTorch's symbolic integers."""
+
+    def value(node: ast.expr) -> Any:
+        match node:
+            case ast.Name(name):
+                return numbers[name]
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                return _ON_NUMBERS[type(op)](value(left), value(right))
+            case ast.UnaryOp(unary, operand):
+                return _ON_NUMBERS[type(unary)](value(operand))
+            case ast.BoolOp(logic, values):
+                return (all if isinstance(logic, ast.And) else any)(map(value, values))
+            case ast.IfExp(test, body, other):
+                return value(body if value(test) else other)
+            case ast.Call(ast.Name(function), args):
+                return getattr(builtins, function)(*map(value, args))
+        return ast.literal_eval(node)
+
+    return value(ast.parse(to_python(expression), mode="eval").body)
 
 
 def shape_text(shape: Iterable[sympy.Expr]) -> str:

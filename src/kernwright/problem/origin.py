@@ -115,6 +115,8 @@ class Origin:
     kernel_arguments: KernelArguments | None = None
     # The entry is an autograd.Function, or its `apply`.
     applies_function: bool = False
+    # The paths in `call.state` of a module's parameters that require a gradient.
+    parameters: frozenset[str] = frozenset()
 
     @property
     def interprets_triton(self) -> bool:

@@ -16,7 +16,8 @@ from typing import Any
 
 import torch
 
-from kernwright.build.job import Case, build, medians
+from kernwright.build.job import Case, build
+from kernwright.build.result import medians
 from kernwright.case import CaseFolder
 from kernwright.errors import BadInput, Error, Unsupported
 from kernwright.problem.read import read_problem

@@ -46,6 +46,7 @@ from kernwright.compiler.frontend.calls import (
     user_line,
 )
 from kernwright.compiler.frontend.composites import COMPOSITES, CORRECTIONS, PRECONDITIONS
+from kernwright.compiler.frontend.gradients import BACKWARD
 from kernwright.compiler.frontend.halves import IN_HALF_STEPS, WIDE_STATISTICS
 from kernwright.compiler.frontend.loops import SHORTEST_KEPT, Loops
 from kernwright.compiler.frontend.resizing import interpolate
@@ -220,6 +221,7 @@ class _Recorder(Tape, TorchDispatchMode):
         if func in self.decomposing:
             raise self.refusal(func)
         decomposition = _decompositions().get(func, lambda *_, **__: NotImplemented)
+        decomposition = BACKWARD.get(func.overloadpacket.__name__, decomposition)
         if correction := CORRECTIONS.get(func.overloadpacket.__name__):
             decomposition = partial(correction, self.device, decomposition)
         if not self.decomposing:

@@ -13,6 +13,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
 
+from kernwright.build.backward import leaves_behind
 from kernwright.errors import Error, Unsupported
 from kernwright.integrations.state import holders, writes
 from kernwright.integrations.state.autocast import Casts, autocast_state
@@ -23,6 +24,7 @@ from kernwright.integrations.state.stand_ins import FirstRun, StandIns
 from kernwright.integrations.state.watch import Watch
 from kernwright.integrations.state.writes import Change, Given, Made, Write
 from kernwright.problem.readers.callables import file_of, flattened, title_of
+from kernwright.problem.running.calling import RECORDS_GRADIENTS
 from kernwright.problem.running.execution import OnDevice, running, seeded
 from kernwright.problem.running.flex import plain_flex_attention
 from kernwright.problem.running.probe import quiet
@@ -86,29 +88,44 @@ class Capture:
     def run(self, state: Mapping[str, torch.Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         pairs = [(self.state[name], tensor) for name, tensor in state.items()]
         stand_ins = StandIns(self._casts, self._facts.repeating(), pairs)
-        with torch.set_grad_enabled(self._reads_grad_mode and self._modes.is_grad_enabled):
+        records = RECORDS_GRADIENTS.get() or (self._reads_grad_mode and self._modes.is_grad_enabled)
+        with torch.set_grad_enabled(records):
             return self._undone_run(stand_ins, args, kwargs)
 
     def gradient_sources(self) -> tuple[set[int], list[set[int]], list[set[int]]] | None:
-        """Where eager's gradients would flow, for the weights: none flows past `detach` or `no_grad`.
+        """Where eager's gradients would flow: none flows past `detach` or `no_grad`.
 
-        Gives the positions of those weights among the leaves and the state. Then the ones that each leaf of
-        the result depends on, and the same for each leaf and tensor of the state once it is written.
+        Gives the positions, among the leaves and the state, of the tensors that were followed. Then the ones
+        that each leaf of the result depends on, and the same for each leaf and tensor of the state once it is
+        written.
         """
-        given = [*self._leaves, *self.state.values()]
-        tracked = {n for n, value in enumerate(given) if n >= len(self._leaves) and _can_learn(value)}
-        with contextlib.suppress(Exception), quiet(), FakeTensorMode(allow_non_fake_inputs=True):
-            if tracked:
-                blanks = [_blank(value) if isinstance(value, torch.Tensor) else value for value in given]
-                positions = {id(blanks[n].requires_grad_()): n for n in tracked}
-                pairs = zip(self.state.values(), blanks[len(self._leaves) :], strict=True)
-                args, kwargs = tree_unflatten(blanks[: len(self._leaves)], self._structure)
+        given, count = [*self._leaves, *self.state.values()], len(self._leaves)
+        learning = {
+            n for n, value in enumerate(given) if isinstance(value, torch.Tensor) and _can_learn(value)
+        }
+        floats = {
+            n for n, v in enumerate(self._leaves) if isinstance(v, torch.Tensor) and v.is_floating_point()
+        }
+        # An operator may refuse an argument that requires a gradient, as `out=` does.
+        for tracked in filter(None, (learning | floats, learning)):
+            with contextlib.suppress(Exception), quiet(), FakeTensorMode(allow_non_fake_inputs=True):
+                leaves = [_blank(value) if isinstance(value, torch.Tensor) else value for value in given]
+                positions = {id(leaves[n].requires_grad_()): n for n in tracked}
+                with torch.enable_grad():
+                    # A leaf cannot be written.
+                    blanks = [each.clone() if n in tracked else each for n, each in enumerate(leaves)]
+                histories = [getattr(blank, "grad_fn", None) for blank in blanks]
+                pairs = zip(self.state.values(), blanks[count:], strict=True)
+                args, kwargs = tree_unflatten(blanks[:count], self._structure)
                 is_enabled = self._modes.is_grad_enabled or not self._reads_grad_mode
                 with torch.set_grad_enabled(is_enabled), OnDevice(self._device):
                     stand_ins = StandIns(self._casts, self._facts.repeating(), pairs)
                     result = self._undone_run(stand_ins, args, kwargs)
-                results = [_sources(leaf, positions) for leaf in tree_leaves(result)]
-                return tracked, results, [_sources(b, positions) - {n} for n, b in enumerate(blanks)]
+                written = [
+                    set() if getattr(blank, "grad_fn", None) is history else _sources(blank, positions)
+                    for blank, history in zip(blanks, histories, strict=True)
+                ]
+                return tracked, [_sources(leaf, positions) for leaf in tree_leaves(result)], written
         return None
 
     def _undone_run(self, stand_ins: StandIns, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -283,13 +300,7 @@ def _can_learn(tensor: torch.Tensor) -> bool:
 
 
 def _sources(value: Any, positions: Mapping[int, int]) -> set[int]:
-    found, seen, nodes = {id(value)}, set(), [getattr(value, "grad_fn", None)]
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            found.add(id(getattr(node, "variable", None)))
-            nodes += [following for following, _ in node.next_functions]
-    return {positions[key] for key in found if key in positions}
+    return {positions[leaf] for leaf in leaves_behind(value) if leaf in positions}
 
 
 def _opened(value: Any, containers: list[tuple[Any, dict[Any, Any]]]) -> Any:

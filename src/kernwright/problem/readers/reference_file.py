@@ -374,6 +374,7 @@ class ReferenceFile:
     def _origin(self, call: Call, c_names: Mapping[str, str]) -> Origin:
         variables = [self.script.constants[name].variable for name in self.asked if name in self.constants()]
         files = (getattr(module, "__file__", None) for module in self.loader.siblings.values())
+        weights = self.module.instance.named_parameters(remove_duplicate=False) if self.module else ()
         return Origin(
             path=self.script.path,
             options=replace(self.origin_options, entry=self.entry.name),
@@ -389,6 +390,7 @@ class ReferenceFile:
             launcher=functools.partial(self.watch.in_folder(self._launch), call) if self.language else None,
             kernel_arguments=self.kernel_arguments,
             applies_function=self.applies_function,
+            parameters=frozenset(path for path, value in weights if value.requires_grad),
         )
 
     def _launch(self, call: Call, arguments: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:

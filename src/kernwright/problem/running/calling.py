@@ -6,6 +6,7 @@ Eager PyTorch is timed through this, so a call pays only for what its probe show
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,18 @@ from kernwright.problem.running.flex import plain_flex_attention
 from kernwright.problem.running.gpu_queries import answering_for_gpu
 from kernwright.problem.running.tilelang_on_cpu import interpreted_tilelang
 from kernwright.problem.running.triton_on_cpu import triton_as_oracle
+
+RECORDS_GRADIENTS = contextvars.ContextVar("records_gradients", default=False)
+
+
+@contextlib.contextmanager
+def recording_gradients() -> Iterator[None]:
+    """A problem's reference turns autograd off, except in here."""
+    token = RECORDS_GRADIENTS.set(True)
+    try:
+        yield
+    finally:
+        RECORDS_GRADIENTS.reset(token)
 
 
 def invoke(target: Callable[..., Any], call: Call, arguments: Mapping[str, Any]) -> Any:
@@ -95,7 +108,7 @@ def reference_of(
     target: Callable[..., Any], call: Call
 ) -> Callable[[Mapping[str, Any]], tuple[torch.Tensor, ...]]:
     def plain(arguments: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
-        with torch.no_grad():
+        with torch.set_grad_enabled(RECORDS_GRADIENTS.get()):
             result = invoke(target, call, arguments)
         leaves = [result] if isinstance(result, torch.Tensor) else tree_leaves(result)
         return tuple(leaves[position] for position in call.returned)
