@@ -95,10 +95,10 @@ def analyse(path: Path, options: ProblemOptions) -> Analysis:
         hint = hint_of(script, kernel, options) if kernel else SignatureHint()
         gap = f"{error.cause} {error.remedy}"
         return Analysis(script, options, tuple(functions), None, hint, kind, tuple(reasons), (gap,))
-    chosen = next((function for function in functions if function.name == entry.name), None)
+    chosen = next((function for function in functions if function.name == entry.dotted), None)
     if chosen is None:
         args = tuple(a.arg for a in parameters_of(entry.function)) if entry.function else ()
-        functions.append(chosen := Function(entry.name, entry.line.number, args, (), False))
+        functions.append(chosen := Function(entry.dotted, entry.line.number, args, (), False))
     described = innermost_kernel(script) if entry.makes_kernel else entry.function
     hint = hint_of(script, described, options) if described else SignatureHint()
     for numbers in options.dims:

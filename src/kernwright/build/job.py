@@ -41,6 +41,7 @@ from kernwright.problem.model import Problem
 from kernwright.problem.options import ProblemOptions
 from kernwright.problem.record import problem_to_json
 from kernwright.problem.source.dependencies import Watch
+from kernwright.problem.source.published import title_of
 from kernwright.records import to_plain
 from kernwright.search import translated
 from kernwright.search.gate import Gate
@@ -149,7 +150,7 @@ class _Texts:
 def default_folder(ref: Path) -> Path:
     """A reference that lies in a case is built there again."""
     is_in_case = ref.name in (names.ADAPTER, names.ORIGINAL) and ref.with_name(names.LEDGER).is_file()
-    return ref.parent if is_in_case else _CASES / ref.stem
+    return ref.parent if is_in_case else _CASES / title_of(ref)
 
 
 def require_writable(folder: Path) -> None:

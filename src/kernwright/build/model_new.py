@@ -52,9 +52,11 @@ class ModelNew:
     def __init__(self, graph: Graph, target: Target) -> None:
         problem, origin = graph.problem, graph.problem.origin
         self._problem, self._target = problem, target
-        if origin is None or origin.interprets_kernels or origin.options.strides:
+        if origin is None or origin.interprets_kernels or origin.options.strides or origin.method:
             cause = "A ModelNew stands for a PyTorch module or function on whole tensors."
-            raise Unsupported(cause, f"Give such a reference, without --layout. Or else: {_WITHOUT}")
+            raise Unsupported(
+                cause, f"Give such a reference, without --layout or a method. Or else: {_WITHOUT}"
+            )
         script = Script(origin.path)
         reference, arguments = _loaded(origin)
         is_module = isinstance(reference, torch.nn.Module)
@@ -69,6 +71,7 @@ class ModelNew:
             raise Unsupported(f"{problem.name} draws random numbers, and a ModelNew takes no seed.", _WITHOUT)
         order = [parameter.name for parameter in abi.signature(problem, target.kind)]
         tensors = sorted(problem.tensors, key=lambda tensor: order.index(tensor.name))
+        grouped = [*(t.name for t in tensors), *(s.name for s in problem.scalars), *problem.dims]
         layers = _layers(script, origin) if is_module else ""
         self._fields = {
             "name": c_identifier(problem.name),
@@ -82,6 +85,7 @@ class ModelNew:
             "scalars": [places[scalar.name] for scalar in problem.scalars],
             "harmless_autocast": list(map(str, harmless_autocast(problem, target.kind))),
             "dims": list(problem.dims),
+            "order": [grouped.index(name) for name in order],
             "result": _result(reference, origin, problem, places),
         }
 
@@ -94,9 +98,8 @@ class ModelNew:
 
     def _text(self, source: str, source_name: str, command: Sequence[str]) -> str:
         target = self._target
-        numbers = [p for p in abi.signature(self._problem, target.kind, exact=True) if not p.is_pointer]
-        types = [f"ctypes.{c_type(parameter).__name__}" for parameter in numbers]
-        scalars = len(self._problem.scalars)
+        parameters = abi.signature(self._problem, target.kind, exact=True)
+        types = {parameter.name: f"ctypes.{c_type(parameter).__name__}" for parameter in parameters}
         return Templates("kernwright.build").render(
             FILE,
             **self._fields,
@@ -109,8 +112,8 @@ class ModelNew:
             source_name=source_name,
             library_name=targets.library_name(source_name),
             entry=abi.exact_entry(self._problem),
-            scalar_types=types[:scalars],
-            dim_types=types[scalars:],
+            types=list(types.values()),
+            dim_types=[types[name] for name in self._problem.dims],
             statuses={status.value: status.name for status in abi.Status if status},
             source=repr(source) if "'''" in source else f"r'''{source.rstrip()}\n'''",
         )

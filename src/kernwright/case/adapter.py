@@ -26,7 +26,7 @@ from kernwright.problem.readers.adapter_file import DIGEST_COMMENT, RECORD_NAME,
 from kernwright.problem.readers.result_shapes import with_result_shapes
 from kernwright.problem.record import problem_to_json
 from kernwright.problem.running import draws, gpu_queries, tilelang_on_cpu, triton_on_cpu
-from kernwright.problem.running.calling import applying
+from kernwright.problem.running.calling import applying, with_method
 from kernwright.problem.running.execution import SEED, package_around
 from kernwright.problem.source.dependencies import IN_ITS_FOLDER
 from kernwright.problem.source.script import Script
@@ -66,7 +66,7 @@ def write_reference(folder: CaseFolder, problem: Problem, sources: Sources | Non
         if problem.origin is None and sources.needed:
             original = folder.path / sources.needed[0].name
         else:
-            original = folder.write(ORIGINAL, sources.data)
+            original = folder.write(ORIGINAL, sources.python)
         text = (
             adapter_text(problem, problem.origin, sources, original.name) if problem.origin else sources.data
         )
@@ -99,7 +99,7 @@ def adapter_text(problem: Problem, origin: Origin, sources: Sources, original_na
     record = problem_to_json(problem) | {
         "source": {
             "file": original_name,
-            "digest": digest(importlib.util.decode_source(sources.data)),
+            "digest": digest(importlib.util.decode_source(sources.python)),
             "files": list(sources.copies),
             "options": stated_fields(origin.options),
             "dim_names": dict(origin.dim_names),
@@ -109,6 +109,7 @@ def adapter_text(problem: Problem, origin: Origin, sources: Sources, original_na
     helpers: list[Any] = [*interpreter.FUNCTIONS, *gpu_queries.FUNCTIONS] * origin.interprets_kernels
     helpers += draws.FUNCTIONS * bool(origin.call.seed)
     helpers += [applying] * origin.applies_function
+    helpers += [with_method] * bool(origin.method)
     helpers += [package_around] * bool(re.search(rb"(?m)^\s*from \.", sources.data))
     returned = (Slot(tensor.name) for tensor in problem.tensors if tensor.returned)
     body = Templates("kernwright.case", {"python": spelt}).render(

@@ -14,6 +14,7 @@ from typing import Any
 from kernwright.case.journal import File, is_inside
 from kernwright.files import content_digest, file_digest, read_bytes
 from kernwright.problem.origin import Dependency
+from kernwright.problem.source.published import is_definition, python_text
 
 Record = Mapping[str, Any]
 
@@ -34,8 +35,11 @@ class Needed:
 
 @dataclass(frozen=True)
 class Sources:
+    """`python` is the file's `data`, or the code that was written from a benchmark's definition."""
+
     path: Path
     data: bytes
+    python: bytes
     needed: tuple[Needed, ...] = ()
 
     @classmethod
@@ -47,7 +51,8 @@ class Sources:
         for dependency in dependencies:
             taken = [*reserved, *(each.name for each in needed if each.copy)]
             needed.append(_needed(dependency, path, taken))
-        return cls(path, read_bytes(path), tuple(needed))
+        data = read_bytes(path)
+        return cls(path, data, python_text(path).encode() if is_definition(path) else data, tuple(needed))
 
     @property
     def copies(self) -> dict[str, File]:

@@ -27,7 +27,8 @@ def build(
     problem: ProblemFlags,
     target: TargetFlags,
     ref: Annotated[
-        Path | None, typer.Argument(help="A Python file with a function or a module.", show_default=False)
+        Path | None,
+        typer.Argument(help="A Python file, or a benchmark's definition.json.", show_default=False),
     ] = None,
     out_dir: Annotated[Path | None, typer.Option(help="The case folder. Default: cases/NAME.")] = None,
     budget: Annotated[
@@ -81,6 +82,7 @@ def build(
     from kernwright.build.summary import summary
     from kernwright.case import CaseFolder
     from kernwright.problem.read import read_problem
+    from kernwright.problem.source.published import reference_in
     from kernwright.search.tuning import Effort
 
     def shown(case: building.Case, record: dict[str, Any], text: str, is_ok: bool) -> Output:
@@ -103,6 +105,7 @@ def build(
         folder = CaseFolder(out_dir or building.default_folder(request.ref), force, (request.ref, design))
         followed = follow(dataclasses.replace(orders, request=request), folder, effort, also, progress)
         return shown(followed.case, to_plain(followed.result()), followed.summary(), followed.is_ok)
+    given = reference_in(given)
     folder = CaseFolder(out_dir or building.default_folder(given), force, inputs=(given,))
     read = read_problem(given, told_of_gpu(options, target_options))
     case = building.build(

@@ -31,7 +31,7 @@ _DTYPE = _problem(
 )
 _LAYOUT = _problem("--layout", "contiguous|x=1,M", "An input's strides, in elements. Repeatable.")
 _SCALAR = _problem("--scalar", "alpha=0.5", "The value at which a scalar is checked and timed. Repeatable.")
-_ENTRY = _problem("--entry", "NAME", "The function or module that is the reference.")
+_ENTRY = _problem("--entry", "NAME", "The function, module or Class.method that is the reference.")
 _MODE = _problem(
     "--mode", "auto|train|eval", "A module's mode. auto: as constructed, or eval if that is random."
 )

@@ -98,7 +98,7 @@ class Launch:
         given = [
             tensor
             for tensor in problem.tensors
-            if tensor.is_given or tensor.is_seed and tensor.name in places
+            if tensor.is_given or (tensor.is_seed and tensor.name in places)
         ]
         self._seeds = [position[t.name] for t in problem.tensors if t.is_seed and t.name not in places]
         self._kernel, self._device, self._result = kernel, device, result

@@ -244,7 +244,7 @@ def _own_bound(reference: Reference, dtype: torch.dtype, facts: Facts, typical: 
 def _with_tolerances(reference: Reference, bound: Bound, is_ordinary: bool) -> tuple[Bound, bool]:
     """A tolerance is chosen with ordinary values in mind: on extreme ones, even eager may miss it."""
     rtol, atol = reference.problem.rtol, reference.problem.atol
-    if is_ordinary and rtol is not None and atol is not None:
+    if is_ordinary and rtol is not None and atol is not None and not reference.problem.allows_rounding:
         return Bound(rtol, atol), True
     return Bound(max(rtol or 0, bound.relative), max(atol or 0, bound.absolute)), False
 

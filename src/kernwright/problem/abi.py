@@ -48,13 +48,17 @@ def exact_entry(problem: Problem) -> str:
 
 
 def signature(problem: Problem, kind: Kind, exact: bool = False) -> tuple[Parameter, ...]:
-    """Inputs, then outputs, then scalars, then dims."""
+    """Inputs, then outputs, then scalars, then dims, unless the problem has an order of its own."""
     tensors = sorted(problem.tensors, key=lambda tensor: tensor.access != "in")
-    return (
+    parameters = (
         *(
             Parameter(f"{tensor.dtype.c_name(kind)}*", tensor.name, tensor.access == "in")
             for tensor in tensors
         ),
         *(Parameter((s.exact_dtype if exact else s.dtype).c_name(kind), s.name) for s in problem.scalars),
         *dim_parameters(problem),
+    )
+    by_name = {parameter.name: parameter for parameter in parameters}
+    return (
+        tuple(map(by_name.__getitem__, problem.order)) if by_name.keys() == {*problem.order} else parameters
     )

@@ -164,6 +164,10 @@ class Problem:
     # Tracing sets these: the integer arguments that may be 0, and those among them that may be negative.
     may_be_zero: tuple[str, ...] = ()
     may_be_negative: tuple[str, ...] = ()
+    # The names of `solve`'s parameters, where the reference takes the same ones in an order of its own.
+    order: tuple[str, ...] = ()
+    # `atol` and `rtol` widen the judge's bound and do not replace it.
+    allows_rounding: bool = False
 
     @property
     def dims(self) -> Dims:

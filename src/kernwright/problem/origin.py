@@ -115,6 +115,8 @@ class Origin:
     kernel_arguments: KernelArguments | None = None
     # The entry is an autograd.Function, or its `apply`.
     applies_function: bool = False
+    # The method of the entry, a class or an instance, that is called.
+    method: str = ""
     # The paths in `call.state` of a module's parameters that require a gradient.
     parameters: frozenset[str] = frozenset()
 

@@ -16,6 +16,7 @@ from kernwright.problem.readers.adapter_file import read_adapter, record_of
 from kernwright.problem.readers.callables import problem_from_callable
 from kernwright.problem.readers.reference_file import ReferenceFile
 from kernwright.problem.source.entry import Entry, choose_entry
+from kernwright.problem.source.published import reference_in
 from kernwright.problem.source.script import Script
 from kernwright.problem.source.signature import element_dtype, is_integer, parse_signature
 from kernwright.problem.source.usage import parameters_of
@@ -24,8 +25,8 @@ __all__ = ["ProblemOptions", "problem_from_callable", "read_for_kernel", "read_p
 
 
 def read_problem(path: Path | str, options: ProblemOptions | None = None) -> Problem:
-    """Reads a function, a KernelBench module or a generated `ref.py`. No input or weight is allocated."""
-    script, options = Script(Path(path)), options or ProblemOptions()
+    """Reads a function, a module, a benchmark's definition or a `ref.py`. No input or weight is allocated."""
+    script, options = Script(reference_in(Path(path))), options or ProblemOptions()
     if record := record_of(script):
         return read_adapter(script, record, options)
     return ReferenceFile(script, options).read()[0]
@@ -41,7 +42,7 @@ def read_for_kernel(
     if ptr_size is not None and ptr_size < 1:
         raise BadInput(f"--ptr-size is {ptr_size}.", "Give the number of elements in the largest tensor.")
     signature = parse_signature(kernel)
-    script, options = Script(ref), options or ProblemOptions()
+    script, options = Script(reference_in(ref)), options or ProblemOptions()
     if record := record_of(script):
         return read_adapter(script, record, options)
     entry = choose_entry(script, options.entry)

@@ -36,9 +36,11 @@ def problem_to_json(problem: Problem) -> dict[str, Any]:
         "precision": problem.precision,
         "atol": problem.atol,
         "rtol": problem.rtol,
-        **({"is_opaque": True} if problem.is_opaque else {}),
+        **{key: True for key in ("is_opaque", "allows_rounding") if getattr(problem, key)},
         **{
-            key: list(names) for key in ("may_be_zero", "may_be_negative") if (names := getattr(problem, key))
+            key: list(names)
+            for key in ("may_be_zero", "may_be_negative", "order")
+            if (names := getattr(problem, key))
         },
         **({"domains": describe_domains(problem)} if problem.domains else {}),
     }
@@ -94,6 +96,8 @@ def problem_from_json(
             value_errors=tuple(document.get("value_errors", ())),
             may_be_zero=tuple(document.get("may_be_zero", ())),
             may_be_negative=tuple(document.get("may_be_negative", ())),
+            order=tuple(document.get("order", ())),
+            allows_rounding=document.get("allows_rounding", False),
             precision=document["precision"],
             atol=document["atol"],
             rtol=document["rtol"],

@@ -23,6 +23,13 @@ from kernwright.case.journal import locked
 from kernwright.case.sources import differences
 from kernwright.errors import BadInput
 from kernwright.files import file_digest, read_json
+from kernwright.problem.source.published import (
+    DEFINITION,
+    is_definition,
+    reference_in,
+    title_of,
+    workload_file,
+)
 from kernwright.records import from_plain, to_plain
 from kernwright.suite.cluster import connect
 from kernwright.suite.pool import default_workers, run_jobs, runnable_target
@@ -88,19 +95,20 @@ class Suite:
 
 
 def find_problems(places: Sequence[Path], patterns: Sequence[str] = ()) -> dict[str, Path]:
-    """Python files by the name of their case. Cases, and names that start with . or _, are passed over."""
+    """References by the name of their case. Cases, and names that start with . or _, are passed over."""
     found: dict[str, Path] = {}
-    for place in places:
+    for place in map(reference_in, places):
         if not place.exists():
             raise BadInput(f"{place} does not exist.", "Give folders of references, or single files.")
-        for path in sorted(_python_files(place), key=_natural_order) if place.is_dir() else [place]:
-            parts = path.relative_to(place).with_suffix("").parts if place.is_dir() else (path.stem,)
+        for path in sorted(_references(place), key=_natural_order) if place.is_dir() else [place]:
+            stem = path.parent if path.name == DEFINITION else path.with_suffix("")
+            parts = stem.relative_to(place).parts if place.is_dir() else (title_of(path),)
             prefix = (place.resolve().name,) if len(places) > 1 and place.is_dir() else ()
             name = "_".join((*prefix, *parts))
             if not found.setdefault(name, path).samefile(path):
                 raise BadInput(f"{found[name]} and {path} would share the case {name}.", "Rename one.")
     if not found:
-        raise BadInput(f"There is no Python file in {', '.join(map(str, places))}.")
+        raise BadInput(f"There is no Python file or definition in {', '.join(map(str, places))}.")
     for pattern in patterns:
         if not any(_matches(name, path, pattern) for name, path in found.items()):
             raise BadInput(
@@ -112,17 +120,29 @@ def find_problems(places: Sequence[Path], patterns: Sequence[str] = ()) -> dict[
 
 
 def _matches(name: str, path: Path, pattern: str) -> bool:
-    return any(fnmatch.fnmatchcase(text.lower(), pattern.lower()) for text in (name, path.stem, path.name))
+    return any(
+        fnmatch.fnmatchcase(text.lower(), pattern.lower()) for text in (name, title_of(path), path.name)
+    )
 
 
-def _python_files(folder: Path) -> Iterator[Path]:
+def _references(folder: Path) -> Iterator[Path]:
+    """What lies beside a `definition.json` is its solutions."""
+    if (folder / DEFINITION).is_file():
+        yield folder / DEFINITION
+        return
     for path in folder.iterdir():
         if path.name.startswith((".", "_")):
             continue
         if path.is_dir() and not path.is_symlink() and not (path / names.LEDGER).exists():
-            yield from _python_files(path)
-        elif path.suffix == ".py" and path.is_file():
+            yield from _references(path)
+        elif path.is_file() and (path.suffix == ".py" or (is_definition(path) and _defines_a_problem(path))):
             yield path
+
+
+def _defines_a_problem(path: Path) -> bool:
+    with contextlib.suppress(BadInput):
+        return isinstance(document := read_json(path), dict) and {"axes", "reference"} <= document.keys()
+    return False
 
 
 def _natural_order(path: Path) -> list[int | str]:
@@ -244,8 +264,19 @@ def _require_own(job: Job) -> None:
 
 def _key(job: Job, builders: object) -> str:
     """Whatever would make an earlier result another problem's, another machine's or another version's."""
+    workloads = workload_file(job.ref) if is_definition(job.ref) else None
     return digest(
-        repr((file_digest(job.ref), job.options, job.effort, job.fit_bytes, builders)), tool_digest()
+        repr(
+            (
+                file_digest(job.ref),
+                workloads and file_digest(workloads),
+                job.options,
+                job.effort,
+                job.fit_bytes,
+                builders,
+            )
+        ),
+        tool_digest(),
     )
 
 

@@ -14,6 +14,7 @@ from kernwright.case import folder as names
 from kernwright.case.sources import whereabouts
 from kernwright.errors import BadInput
 from kernwright.files import MAX_FILE_BYTES, read_bytes, write_atomic
+from kernwright.problem.source.published import is_definition, workload_file
 from kernwright.problem.source.script import Script
 from kernwright.suite.records import Entry, Job
 
@@ -42,6 +43,8 @@ class Reply:
 def pack(job: Job) -> Parcel:
     home = job.ref.resolve().parent
     sources, unread = {job.ref.name: read_bytes(job.ref)}, [job.ref]
+    if is_definition(job.ref) and (workloads := workload_file(job.ref)):
+        sources[job.ref.with_suffix(".jsonl").name] = read_bytes(workloads)
     while unread:
         for path in _mentioned(unread.pop(), home):
             if (name := path.relative_to(home).as_posix()) not in sources:

@@ -24,7 +24,7 @@ from kernwright.integrations.state.stand_ins import FirstRun, StandIns
 from kernwright.integrations.state.watch import Watch
 from kernwright.integrations.state.writes import Change, Given, Made, Write
 from kernwright.problem.readers.callables import file_of, flattened, title_of
-from kernwright.problem.running.calling import RECORDS_GRADIENTS
+from kernwright.problem.running.calling import records_gradients
 from kernwright.problem.running.execution import OnDevice, running, seeded
 from kernwright.problem.running.flex import plain_flex_attention
 from kernwright.problem.running.probe import quiet
@@ -88,7 +88,7 @@ class Capture:
     def run(self, state: Mapping[str, torch.Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         pairs = [(self.state[name], tensor) for name, tensor in state.items()]
         stand_ins = StandIns(self._casts, self._facts.repeating(), pairs)
-        records = RECORDS_GRADIENTS.get() or (self._reads_grad_mode and self._modes.is_grad_enabled)
+        records = records_gradients() or (self._reads_grad_mode and self._modes.is_grad_enabled)
         with torch.set_grad_enabled(records):
             return self._undone_run(stand_ins, args, kwargs)
 

@@ -58,7 +58,7 @@ def with_outputs(
     call: Call,
     seen: Observation,
     names: Names,
-    output_name: str = "out",
+    output_names: Sequence[str] = ("out",),
     line: SourceLine | None = None,
 ) -> tuple[tuple[Tensor, ...], Call]:
     """The tensors with their access, then the returned ones; and the call with all that the probe saw."""
@@ -77,7 +77,8 @@ def with_outputs(
     returned = []
     for count, position in enumerate(positions):
         result = seen.results[position]
-        name = names.claim(output_name if len(positions) == 1 else result.label or f"{output_name}{count}")
+        is_named = len(positions) == len(output_names) and result.label not in output_names
+        name = names.claim(output_names[count] if is_named else result.label or f"{output_names[0]}{count}")
         returned.append(Tensor(name, dtype_of(result.value, "A result"), None, "out", returned=True))
     return (
         (*(replace(tensor, access=seen.access[tensor.name]) for tensor in tensors), *returned),
@@ -128,6 +129,7 @@ def narrowed(problem: Problem, options: ProblemOptions, dim_names: Mapping[str, 
         problem,
         constraints=tuple(dict.fromkeys(distinct[constraint.condition] for constraint in constraints)),
         precision=problem.precision if options.precision == "strict" else options.precision,
+        allows_rounding=problem.allows_rounding and options.atol is None and options.rtol is None,
         atol=problem.atol if options.atol is None else options.atol,
         rtol=problem.rtol if options.rtol is None else options.rtol,
     )

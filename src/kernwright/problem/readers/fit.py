@@ -16,6 +16,7 @@ from kernwright.errors import BadInput
 from kernwright.problem.model import Problem
 from kernwright.problem.options import ProblemOptions
 from kernwright.problem.readers.reference_file import ReferenceFile
+from kernwright.problem.readers.workloads import with_workloads
 from kernwright.problem.source.script import Script
 
 # A constant under this is likelier a window, a stride or a group count than a size.
@@ -53,6 +54,7 @@ def fit(path: Path, options: ProblemOptions, limit: int) -> Fitted:
     Only the first set of dims is kept. `bytes` exceeds `limit` where sizes are written into the code.
     """
     script = Script(path)
+    options = with_workloads(options, script.published) if script.published else options
     file = ReferenceFile(script, replace(options, dims=options.dims[:1]))
     best = _measured(file)
     assert best.problem.origin is not None

@@ -20,12 +20,21 @@ from kernwright.errors import BadInput, Unsupported
 from kernwright.problem.expressions import dim_names
 from kernwright.problem.model import Dims, Problem, Scalar, Tensor
 from kernwright.problem.names import Names
-from kernwright.problem.options import ProblemOptions
-from kernwright.problem.origin import Call, Origin, leaves_of, map_leaves
+from kernwright.problem.options import ProblemOptions, did_you_mean
+from kernwright.problem.origin import Call, Origin, Slot, leaves_of, map_leaves
 from kernwright.problem.readers import assembly
 from kernwright.problem.readers.tilelang_kernel import read_kernel
-from kernwright.problem.running.calling import applying, reference_of
-from kernwright.problem.running.execution import ASSERTING, Loader, as_real, running, torch_dtype
+from kernwright.problem.readers.workloads import example_values, missing_data, with_workloads
+from kernwright.problem.running.calling import applying, reference_of, with_method
+from kernwright.problem.running.execution import (
+    ASSERTING,
+    Loader,
+    OnDevice,
+    as_real,
+    running,
+    seeded,
+    torch_dtype,
+)
 from kernwright.problem.running.gpu_queries import answering_for_gpu
 from kernwright.problem.running.modules import Module
 from kernwright.problem.running.probe import Observation, Probe
@@ -34,10 +43,11 @@ from kernwright.problem.shapes import layout
 from kernwright.problem.shapes.conventions import choose_forms
 from kernwright.problem.shapes.forms import FormTable
 from kernwright.problem.shapes.given import GivenInputs
-from kernwright.problem.shapes.parameters import TensorArgument, read_arguments
+from kernwright.problem.shapes.parameters import TensorArgument, parameters_of_target, read_arguments
 from kernwright.problem.shapes.sizes import Sizes
 from kernwright.problem.source.dependencies import Watch
 from kernwright.problem.source.entry import Entry, choose_entry
+from kernwright.problem.source.published import title_of
 from kernwright.problem.source.script import Script
 from kernwright.problem.source.usage import parameters_of
 
@@ -48,6 +58,7 @@ class ReferenceFile:
     """Constructing this runs the file; `read` then runs the reference, on fake tensors if it can."""
 
     def __init__(self, script: Script, options: ProblemOptions) -> None:
+        options = with_workloads(options, script.published) if script.published else options
         self.watch, self._given_options = Watch(script), options
         self.language = ""
         with self.watch.running():
@@ -87,6 +98,7 @@ class ReferenceFile:
         _require_runnable(self.entry, self.language)
         self.asked = dict(options.dims[0]) if options.dims else {}
         roots = [self.entry.name, "get_init_inputs", "atol", "rtol", "output_extents"]
+        roots += filter(None, [script.published and script.published.generator])
         is_tilelang, skipped = (
             self.language == "tilelang",
             script.skipped(roots, runs_kernels=bool(self.language)),
@@ -101,11 +113,14 @@ class ReferenceFile:
         self.given = GivenInputs(script) if script.binds("get_inputs") else None
         self.assumptions: list[str] = []
         self.init_kwargs: dict[str, int] | None = {}
+        self.applies_function &= not self.entry.method
         self.module = None if self.applies_function or self.entry.makes_kernel else self._module()
         self.target: Callable[..., Any] = (
             self.module.instance if self.module else self.namespace[self.entry.name]
         )
-        if self.applies_function:
+        if self.entry.method:
+            self.target = self._method(self.target, self.entry.method)
+        elif self.applies_function:
             self.target = applying(owner)
         elif self.entry.makes_kernel:
             with running(script.path, self.entry.name), self._answering():
@@ -177,12 +192,19 @@ class ReferenceFile:
         }
         c_names = {name: c_name for name, c_name in c_names.items() if c_name in used}
         sizes.refuse_unused([*c_names, *arguments.not_dims, *fixed], list(c_names))
-        tensors, call = assembly.with_outputs(inputs, call, seen, names, options.output_name, entry.line)
+        published = script.published
+        outputs = published.outputs if published else (options.output_name,)
+        tensors, call = assembly.with_outputs(inputs, call, seen, names, outputs, entry.line)
+        scalars = tuple(form for form in chosen if isinstance(form, Scalar))
+        order_kept = self._own_order(
+            call, [*(t.name for t in tensors), *(s.name for s in scalars), *c_names.values()]
+        )
+        dims = [name for name in order_kept or c_names.values() if name in c_names.values()]
         problem = Problem(
-            name=script.path.stem,
+            name=published.name if published else title_of(script.path),
             tensors=tensors,
-            scalars=tuple(form for form in chosen if isinstance(form, Scalar)),
-            dim_sets=tuple(_distinct([{n: dims[n] for n in c_names.values()} for dims in sets])),
+            scalars=scalars,
+            dim_sets=tuple(_distinct([{n: each[n] for n in dims} for each in sets])),
             reference=reference_of(self.target, call),
             examples=self._examples(table, tensors, paths, c_names),
             constraints=tuple(
@@ -194,7 +216,10 @@ class ReferenceFile:
                 *self.assumptions,
                 *assembly.notes_on(seen),
                 *self._notes(c_names, table, chosen),
+                *((*published.notes, *missing_data(published, script.path)) if published else ()),
             ),
+            order=order_kept,
+            allows_rounding=bool(published and published.is_lenient),
             atol=self.bound("atol"),
             rtol=self.bound("rtol"),
             path=script.path,
@@ -208,20 +233,48 @@ class ReferenceFile:
             problem = layout.with_strides(problem, self.target, extra, self.stated)
         return assembly.narrowed(problem, options, c_names), seen
 
+    def _own_order(self, call: Call, names: Sequence[str]) -> tuple[str, ...]:
+        """That of a reference whose parameters are exactly `solve`'s."""
+        named = (call.kwargs.get(parameter.name) for parameter in parameters_of_target(self.target))
+        slots = tuple(leaf.name for leaf in (*call.args, *named) if isinstance(leaf, Slot))
+        return slots if sorted(slots) == sorted(names) else ()
+
+    def _method(self, found: Any, method: str) -> Callable[..., Any]:
+        name = self.entry.name
+        if not callable(getattr(found, method, None)):
+            known = [
+                each for each in vars(found if isinstance(found, type) else type(found)) if each[0] != "_"
+            ]
+            cause = f"{name} has no method {method}.{did_you_mean(method, known)}"
+            raise BadInput(cause, f"It has: {', '.join(known) or 'none'}.", self.entry.line)
+        if isinstance(found, type) and not _is_of_class(found, method):
+            self.init_kwargs = None if "get_init_inputs" in self.namespace else self._init_kwargs(found)
+        with running(self.script.path, f"Constructing {name}"), seeded(), OnDevice("cpu"):
+            target: Callable[..., Any] = with_method(found, method, self._init_arguments)
+        return target
+
+    def _init_arguments(self) -> Any:
+        return self.namespace["get_init_inputs"]() if self.init_kwargs is None else self.init_kwargs
+
     def _module(self) -> Module | None:
         name = self.entry.name
         found = self.namespace.get(name)
         if isinstance(found, torch.nn.Module):
             return Module.of(found)
-        if not callable(found) or (isinstance(found, type) and not issubclass(found, torch.nn.Module)):
+        is_module = isinstance(found, type) and issubclass(found, torch.nn.Module)
+        if (method := self.entry.method) and (not is_module or _is_of_class(found, method)):
+            return None
+        if not callable(found) or (isinstance(found, type) and not is_module):
             cause = f"{name} is neither a function nor a torch.nn.Module."
-            raise BadInput(cause, "Name one with --entry.", self.entry.line)
+            raise BadInput(
+                cause, "Name one with --entry, or a method with --entry Class.method.", self.entry.line
+            )
         if not isinstance(found, type):
             return None
         self.init_kwargs = None if "get_init_inputs" in self.namespace else self._init_kwargs(found)
 
         def construct() -> torch.nn.Module:
-            given = self.namespace["get_init_inputs"]() if self.init_kwargs is None else self.init_kwargs
+            given = self._init_arguments()
             module: torch.nn.Module = found(**given) if isinstance(given, dict) else found(*(given or ()))
             return module
 
@@ -344,7 +397,13 @@ class ReferenceFile:
             if self.given and places:
                 sizes = {**self.asked, **{name: dims[c_name] for name, c_name in c_names.items()}}
                 leaves = leaves_of(self.given.values(sizes, device))
-                values |= {name: as_real(leaves[place].detach()) for name, place in places.items()}
+                if published := self.script.published:
+                    given = dict(zip(published.inputs, leaves, strict=True))
+                    found = example_values(published, self.script.path, self.namespace, given, sizes, device)
+                    leaves = list(map(found.get, published.inputs))
+                values |= {
+                    n: as_real(leaves[at].detach()) for n, at in places.items() if leaves[at] is not None
+                }
             return {
                 t.name: values[t.name].to(device, torch_dtype(t.dtype), copy=t.access != "in").contiguous()
                 for t in tensors
@@ -377,8 +436,9 @@ class ReferenceFile:
         weights = self.module.instance.named_parameters(remove_duplicate=False) if self.module else ()
         return Origin(
             path=self.script.path,
-            options=replace(self.origin_options, entry=self.entry.name),
+            options=replace(self.origin_options, entry=self.entry.dotted),
             entry=self.entry.name,
+            method=self.entry.method,
             call=call,
             dim_names=c_names,
             skipped=self.loader.skipped,
@@ -400,6 +460,10 @@ class ReferenceFile:
                 return reference_of(self.target, replace(call, launches="", leaves_pytorch=False))(arguments)
         finally:
             self.namespace[ASSERTING] = False
+
+
+def _is_of_class(owner: object, method: str) -> bool:
+    return isinstance(inspect.getattr_static(owner, method, None), staticmethod | classmethod)
 
 
 def _require_runnable(entry: Entry, language: str) -> None:

@@ -23,17 +23,22 @@ from kernwright.problem.running.gpu_queries import answering_for_gpu
 from kernwright.problem.running.tilelang_on_cpu import interpreted_tilelang
 from kernwright.problem.running.triton_on_cpu import triton_as_oracle
 
-RECORDS_GRADIENTS = contextvars.ContextVar("records_gradients", default=False)
+_RECORDS = contextvars.ContextVar("records_gradients", default=False)
 
 
 @contextlib.contextmanager
 def recording_gradients() -> Iterator[None]:
     """A problem's reference turns autograd off, except in here."""
-    token = RECORDS_GRADIENTS.set(True)
+    token = _RECORDS.set(True)
     try:
         yield
     finally:
-        RECORDS_GRADIENTS.reset(token)
+        _RECORDS.reset(token)
+
+
+def records_gradients() -> bool:
+    """Dynamo, which compiles the reference as a peer, cannot read a context variable."""
+    return not torch.compiler.is_dynamo_compiling() and _RECORDS.get()
 
 
 def invoke(target: Callable[..., Any], call: Call, arguments: Mapping[str, Any]) -> Any:
@@ -98,6 +103,30 @@ def applying(function: Any) -> Any:
     return apply
 
 
+def with_method(owner: Any, method: str, arguments: Any) -> Any:
+    """A class's or an instance's method as a callable. A module stays one, so that its weights are found."""
+    import inspect
+
+    of_class = isinstance(inspect.getattr_static(owner, method, None), (staticmethod, classmethod))
+    if isinstance(owner, type) and not of_class:
+        given = arguments() or ()
+        owner = owner(**given) if isinstance(given, dict) else owner(*given)
+    bound = getattr(owner, method)
+    if not isinstance(owner, torch.nn.Module) or method in ("forward", "__call__"):
+        return owner if isinstance(owner, torch.nn.Module) else bound
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        del vars(owner)["forward"]  # The method may call the module's own.
+        try:
+            return bound(*args, **kwargs)
+        finally:
+            vars(owner)["forward"] = forward
+
+    forward.__signature__ = inspect.signature(bound)  # type: ignore[attr-defined]
+    vars(owner)["forward"] = forward
+    return owner
+
+
 def _can_replace(module: torch.nn.Module, path: str, old: torch.Tensor, new: object) -> bool:
     owner, _, name = path.rpartition(".")
     is_buffer = name in module.get_submodule(owner)._buffers
@@ -108,7 +137,7 @@ def reference_of(
     target: Callable[..., Any], call: Call
 ) -> Callable[[Mapping[str, Any]], tuple[torch.Tensor, ...]]:
     def plain(arguments: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
-        with torch.set_grad_enabled(RECORDS_GRADIENTS.get()):
+        with torch.set_grad_enabled(records_gradients()):
             result = invoke(target, call, arguments)
         leaves = [result] if isinstance(result, torch.Tensor) else tree_leaves(result)
         return tuple(leaves[position] for position in call.returned)

@@ -117,7 +117,12 @@ def settings_of(origin: Origin, blanks: Mapping[str, Any]) -> Settings:
     carried: list[str] = []
     has_run = False
     with contextlib.suppress(Exception):  # not every reference runs without values
-        run = functools.partial(invoke, module, replace(origin.call, state={}), blanks)
+        run = functools.partial(
+            invoke,
+            getattr(module, origin.method) if origin.method else module,
+            replace(origin.call, state={}),
+            blanks,
+        )
         assigned, _ = _assignments(module, run, codes)
         again, used = _assignments(module, run, codes) if assigned else ([], [])
         assigned, carried = sorted({*assigned, *again}), used

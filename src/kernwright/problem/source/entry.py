@@ -26,6 +26,12 @@ class Entry:
     kernel_packages: frozenset[str]
     # It is a TileLang kernel, or returns one, and takes no tensors in that case.
     makes_kernel: bool = False
+    # Of the class or the instance that `name` is.
+    method: str = ""
+
+    @property
+    def dotted(self) -> str:
+        return f"{self.name}.{self.method}" if self.method else self.name
 
 
 def is_jit_kernel(script: Script, node: ast.FunctionDef | ast.ClassDef) -> bool:
@@ -51,7 +57,8 @@ def _makes_tilelang_kernel(script: Script, node: ast.FunctionDef | ast.ClassDef)
 
 
 def choose_entry(script: Script, name: str | None) -> Entry:
-    name = name or _default_entry(script)
+    name, _, method = (name or _default_entry(script)).partition(".")
+    method = "" if method == "apply" and _function_of(script, name, method) is None else method
     if not script.binds(name):
         cause = f"{script.path} does not define {name}.{did_you_mean(name, script.definitions)}"
         raise BadInput(cause, f"Pass --entry with one of: {', '.join(script.definitions) or 'nothing'}.")
@@ -63,28 +70,31 @@ def choose_entry(script: Script, name: str | None) -> Entry:
     if node is not None and is_jit_kernel(script, node):
         remedy = "Pass --entry with a PyTorch function, or with the function that launches the kernel."
         raise BadInput(f"{name} is a device kernel, which cannot be the oracle.", remedy, line)
-    return Entry(name, _function_of(script, name), line, script.packages_of(name) & KERNEL_PACKAGES)
+    packages = script.packages_of(name) & KERNEL_PACKAGES
+    return Entry(name, _function_of(script, name, method or "forward"), line, packages, method=method)
 
 
-def _function_of(script: Script, name: str) -> ast.FunctionDef | None:
+def _function_of(script: Script, name: str, method: str = "forward") -> ast.FunctionDef | None:
     node = script.definitions.get(name)
     match node or script.assigned(name):
         case ast.FunctionDef() as function:
             return function
         case ast.ClassDef(body=body):
-            found = next((n for n in body if isinstance(n, ast.FunctionDef) and n.name == "forward"), None)
-            if found and found.args.args and found.args.args[0].arg == "ctx":
+            found = next((n for n in body if isinstance(n, ast.FunctionDef) and n.name == method), None)
+            if found and found.args.args and found.args.args[0].arg in ("ctx", "cls"):
                 found = copy.deepcopy(found)
                 del found.args.args[0]
             return found
         case ast.Name(other) | ast.Call(ast.Name(other)) | ast.Attribute(ast.Name(other), "apply") if (
             other in script.definitions
         ):
-            return _function_of(script, other)
+            return _function_of(script, other, method)
     return None
 
 
 def _default_entry(script: Script) -> str:
+    if script.published:
+        return "run"
     kernels = [name for name, node in script.definitions.items() if is_jit_kernel(script, node)]
     usable = [
         name
@@ -116,7 +126,7 @@ def _default_entry(script: Script) -> str:
     if on_device:
         remedy = "Add a PyTorch function named `reference` that computes the same, or name one with --entry."
         raise Unsupported(f"{script.path} has device kernels but no function to check them against.", remedy)
-    remedy = "Define `def reference(x): ...`, or a KernelBench `Model` with `get_inputs()`."
+    remedy = "Define `def reference(x): ...`, or a KernelBench `Model`, or pass --entry Class.method."
     raise BadInput(f"{script.path} has no function to translate.", remedy)
 
 

@@ -20,6 +20,7 @@ from kernwright.files import read_python
 from kernwright.problem.expressions import from_syntax
 from kernwright.problem.options import parse_dtype
 from kernwright.problem.origin import Place
+from kernwright.problem.source.published import RECORD_NAME, Published, is_definition, python_text, record_in
 
 MAX_SCRIPT_BYTES = 2**20
 KERNEL_PACKAGES = frozenset({"triton", "tilelang", "tvm"})
@@ -66,7 +67,7 @@ class Statement:
 class Script:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.text = read_python(path, MAX_SCRIPT_BYTES)
+        self.text = python_text(path) if is_definition(path) else read_python(path, MAX_SCRIPT_BYTES)
         try:
             with warnings.catch_warnings(action="ignore"):
                 self.tree = ast.parse(self.text, str(path))
@@ -91,6 +92,11 @@ class Script:
         """Top-level functions and classes, those under an `if` or a `try` included."""
         nodes = (node for statement in self.tree.body for node in _outside_definitions(statement))
         return {node.name: node for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+
+    @cached_property
+    def published(self) -> Published | None:
+        """The record of a benchmark's definition, where the text was written from one."""
+        return record_in(self.assigned(RECORD_NAME), self.path)
 
     @cached_property
     def imports(self) -> list[str]:
