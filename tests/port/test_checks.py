@@ -74,6 +74,16 @@ def test_a_pytorch_extension_gets_as_far_as_optimize_setup(tmp_path, monkeypatch
     assert setup.status == 0, setup.stderr
 
 
+def test_an_extension_on_the_stable_abi(tmp_path):
+    done = port(tmp_path, "stable.cu", "--dims", "M=3,N=70", "--shape", "out=M,64", "-D", "USE_CUDA")
+    assert done.json["status"] == "verified" and all(step["passed"] for step in done.json["proof"])
+
+
+def test_sums_by_atomics_are_compared_in_one_order(tmp_path):
+    assert "in ascending order" in port(tmp_path, "atomics.cu").json["proof"][-1]["message"]
+    assert port(tmp_path, "atomics.cu", "-D", "BROKEN").json["status"] == "compiled"
+
+
 def test_a_program_is_judged_by_its_memory(tmp_path):
     assert port(tmp_path, "program.cu").json["status"] == "verified"
     broken = port(tmp_path, "program.cu", "-D", "BROKEN")

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from kernwright.errors import BadInput
+from kernwright.errors import BadInput, Unsupported
 from kernwright.port.conversion import convert
 from kernwright.port.project import Flags, read_project
 from kernwright.port.rendering import render_tree, render_whole
@@ -24,6 +24,22 @@ def conversion_of(folder, text, tables=(), hipcc=None):
 
 def ported(conversion):
     return render_tree(conversion, next(iter(conversion.project.units))).contents["kernel.hip"]
+
+
+def test_a_macro_may_name_a_header(tmp_path):
+    (tmp_path / "first.h").write_text("#define QUOTED(name) #name\n")
+    (tmp_path / "second.h").write_text("cudaError_t status;\n")
+    text = '#define FIRST "first.h"\n#include FIRST\n#include QUOTED(second.h)  // last\n'
+    text += "#define C <cmath>\n#include C\n"
+    conversion = conversion_of(tmp_path, text)
+    tree = render_tree(conversion, None).contents
+    assert tree["second.h"] == b"hipError_t status;\n"
+    assert b'#include "second.h"  // last\n#define C <cmath>\n#include C\n' in tree["k.hip"]
+    assert b"hipError_t status;" in render_whole(conversion, list(conversion.project.units))
+    (tmp_path / "twice.h").write_text("#include WHICH\n#undef WHICH\n")
+    twice = "".join(f'#define WHICH "{name}.h"\n#include "twice.h"\n' for name in ("first", "second"))
+    with pytest.raises(Unsupported, match=r"twice\.h:1 names both"):
+        conversion_of(tmp_path, twice)
 
 
 def test_only_uses_of_cuda_change(tmp_path):

@@ -42,7 +42,7 @@ _HANDLES = ("hipblas", "hipblasLt", "hipsparse", "hipsolver", "hipsolverDn")
 def stand_in(is_hip: bool) -> str:
     headers = ["hip/hip_fp16.h"] if is_hip else ["cuda_fp16.h", "cuda_bf16.h"]
     includes = "".join(f"#include <{header}>\n" for header in headers)
-    return f"{includes}{dialect_text('torch_kernels', is_hip)}{''.join(_dispatch_macros())}\n"
+    return f"{includes}{dialect_text('torch_stable', is_hip)}{''.join(_dispatch_macros())}\n"
 
 
 def _dispatch_macros() -> Iterator[str]:
@@ -104,6 +104,7 @@ def _gpu_headers(text: str, root: Path) -> dict[str, bytes]:
         f"typedef void* {library}Handle_t; typedef int {library}Status_t; " for library in _HANDLES
     )
     files, pending = {"gpu/thrust/complex.h": _THRUST_COMPLEX}, _GPU_HEADER.findall(text)
+    pending.append("torch/csrc/stable/macros.h")
     for name in pending:
         original = originals.get(name, name.replace("/hip/", "/cuda/").replace("HIP", "CUDA"))
         if f"gpu/{name}" in files or not (root / original).is_file():

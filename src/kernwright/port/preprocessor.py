@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
-from kernwright.cxx import Edit, apply_edits
+from kernwright.cxx import Edit, Include, apply_edits
 from kernwright.port.syntax import CudaSource
 from kernwright.targets.commands import Command
 from kernwright.targets.toolchains import host_compiler
@@ -34,12 +34,14 @@ class Input:
 class Expansion:
     """`places` has the input's number and line for each line of `code`, from line 1.
 
-    `taken` are the branches that were kept, as the input's number and the branch's first token.
+    `taken` are the branches that were kept, as the input's number and the branch's first token. `headers` are
+    what each `#include MACRO` came to, by the input's number and the macro's token.
     """
 
     code: CudaSource
     places: Sequence[tuple[int, int]]
     taken: frozenset[tuple[int, int]]
+    headers: Sequence[tuple[int, Include]]
 
     def place(self, index: int) -> tuple[int, int]:
         return self.places[self.code.tokens[index].line - 1]
@@ -62,17 +64,20 @@ def expand(inputs: Sequence[Input], defines: Sequence[str], is_hip: bool, on_dev
     own = (_HIP if is_hip else _CUDA).split() + _ON_DEVICE[is_hip].split() * on_device
     texts = tuple(_marked(source, number) for number, source in enumerate(inputs))
     lines, places, taken, place = [], [], set(), (-1, 0)
+    headers = []
     for line in _preprocessed(texts, (*own, *defines)).split("\n"):
         if marker := re.match(r'# (\d+) "(?:(?:\./)?(\d+)\.cpp")?', line):
             place = int(marker[2] or -1), int(marker[1])
             continue
         if branch := re.match(r"\s*#pragma kw_taken (\d+) (\d+)", line):
             taken.add((int(branch[1]), int(branch[2])))
+        elif named := re.match(r'\s*kw_include (\d+) (\d+) *(["<]?)(.*?)[">]?\s*$', line):
+            headers += [(int(named[1]), Include(int(named[2]), named[4], named[3] == '"'))] * bool(named[3])
         elif place[0] >= 0 and line.strip() and not line.lstrip().startswith("#"):
             lines.append(line)
             places.append(place)
         place = place[0], place[1] + 1
-    return Expansion(CudaSource("\n".join(lines)), places, frozenset(taken))
+    return Expansion(CudaSource("\n".join(lines)), places, frozenset(taken), headers)
 
 
 def _marked(source: Input, number: int) -> str:
@@ -82,8 +87,14 @@ def _marked(source: Input, number: int) -> str:
         if token.directive != token.line:
             continue
         directive = code.directive_at(start)
-        if word == "include" and start + 2 in source.includes:
-            edits.append(code.replace(directive[2:3], f'"{source.includes[start + 2]}.cpp"'))
+        header = f'"{source.includes[start + 2]}.cpp"' if start + 2 in source.includes else None
+        if start + 2 in code.computed_includes:
+            # The macro is expanded as ordinary text too, to tell what it names this time.
+            text = f"kw_include {number} {start + 2} {code.spell(directive[2:])}\n"
+            text += f"#include {header}\n" if header else ""
+            edits.append(code.replace(directive, f"{text}#line {code.tokens[directive[-1]].line + 1}"))
+        elif word == "include" and header:
+            edits.append(code.replace(directive[2:3], header))
         elif word in ("include", "include_next", "import", "error", "warning", "line"):
             edits.append(Edit(token.start, token.end, "//"))
         elif word in _CONDITIONALS:

@@ -15,6 +15,7 @@ from kernwright.machine import Gpu, Target
 from kernwright.port.comparison import compare
 from kernwright.port.conversion import Conversion
 from kernwright.port.programs import (
+    SHUFFLED,
     Program,
     Unit,
     compile_units,
@@ -123,26 +124,28 @@ def check_program(
     assert isinstance(target.hardware, Gpu)
 
     @functools.cache
-    def run(executable: Path, order: int = 0) -> Completed:
+    def run(executable: Path, order: int) -> Completed:
         return programs[executable].run(running.arguments, data, running.timeout, order)
 
     programs: dict[Path, Program] = {}
 
     def step(name: str, original: Program, port: Program) -> Step:
         programs.update({program.executable: program for program in (original, port)})
-        wanted = run(original.executable)
-        if failure := _failure(wanted, running.timeout):
+        if failure := _failure(run(original.executable, SHUFFLED), running.timeout):
             return Step(name, None, f"The original {failure}", "original")
-        got = run(port.executable)
+        got = run(port.executable, SHUFFLED)
         if failure := _failure(got, running.timeout):
             return Step(name, None if got.timed_out or REFUSAL in failure else False, f"The port {failure}")
-        again = functools.partial(run, original.executable)
-        return compare(name, wanted, got, again, _kernels_print(project), _has_host_threads(project))
+        first, second = (functools.partial(run, each.executable) for each in (original, port))
+        return compare(name, first, second, _kernels_print(project), _has_host_threads(project))
+
+    def has_ended(program: Program) -> bool:
+        return not _failure(run(program.executable, SHUFFLED), running.timeout)
 
     def shipped(name: str, original: Program, build: HipBuild) -> Step:
         units = _hip_units(conversion, tree)
-        result = step(name, original, shipped_program(build, units))
-        if result.passed is not False or result.message.startswith("The port "):
+        result = step(name, original, port := shipped_program(build, units))
+        if result.passed or not has_ended(original) or not has_ended(port):
             return result
         alike = [
             replace(unit, files={**unit.files, unit.main: same_rounding(unit.files[unit.main])})

@@ -19,6 +19,8 @@ from kernwright.targets.hosts import execute
 from kernwright.targets.toolchains import Toolchain
 
 RECORD = "kernwright.record"
+# The orders in which the emulator runs a block's threads.
+SHUFFLED, ASCENDING, DESCENDING = range(3)
 
 _PROGRAM = "program"
 _MOST_DATA_BYTES = 2**26

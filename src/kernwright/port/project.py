@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import codecs
+import itertools
 import os
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from kernwright.errors import BadInput
+from kernwright.cxx import Include
+from kernwright.errors import BadInput, Unsupported
 from kernwright.files import read_bytes, read_json, read_text_bytes
 from kernwright.port.preprocessor import Expansion, Input, expand, version_macros
 from kernwright.port.syntax import CudaSource, Function
@@ -149,7 +152,40 @@ def read_project(
         for folder in dict.fromkeys([*flags.include_dirs, *recorded])
         if not any((folder / header).exists() for header in _FOREIGN_HEADERS)
     ]
-    read = _read_with_includes(named, folders)
+    defines = {path: (*commands.get(path, Flags()).defines, *flags.defines) for path in named}
+    computed: dict[Path, dict[int, Include]] = defaultdict(dict)
+    while _learns_includes(project := _assembled(defines, folders, computed), computed):
+        pass
+    return project
+
+
+def _learns_includes(project: Project, computed: Mapping[Path, dict[int, Include]]) -> bool:
+    """Adds what the first `#include MACRO` that is still unread names. That may define the next one's."""
+    if not any(file.code.computed_includes for file in project.files.values()):
+        return False
+    for unit, on_device in itertools.product(project.units, (True, False)):
+        for number, include in project.expansion(unit, on_device).headers:
+            file = project.reached_from(unit)[number]
+            if include.index not in computed[file.path]:
+                computed[file.path][include.index] = include
+                return True
+            if (known := computed[file.path][include.index]) != include and include.index in file.includes:
+                place = f"{file.name}:{file.code.tokens[include.index].line}"
+                raise Unsupported(
+                    f"The #include at {place} names both {known.name} and {include.name}.",
+                    "Include each by its name, or port one unit at a time.",
+                )
+    return False
+
+
+def _assembled(
+    defines: Mapping[Path, tuple[str, ...]],
+    folders: Sequence[Path],
+    computed: Mapping[Path, dict[int, Include]],
+) -> Project:
+    """`defines` has the files that were named."""
+    named = list(defines)
+    read = _read_with_includes(named, folders, computed)
     root = Path(os.path.commonpath([path.parent for path in named]))
     outside = [path.parent for path in read if not path.is_relative_to(root)]
     files = {}
@@ -162,9 +198,7 @@ def read_project(
     included = {path for file in files.values() for path in file.includes.values() if path != file.path}
     tops = [path for path in named if path not in included] or named[:1]
     units = [path for path in tops if path.suffix in _UNIT_SUFFIXES] or tops
-    return Project(
-        root, files, {files[p]: (*commands.get(p, Flags()).defines, *flags.defines) for p in units}
-    )
+    return Project(root, files, {files[path]: defines[path] for path in units})
 
 
 def _expand(source: Path, out_dir: Path) -> list[Path]:
@@ -199,7 +233,7 @@ def _expand(source: Path, out_dir: Path) -> list[Path]:
 
 
 def _read_with_includes(
-    named: Sequence[Path], folders: Sequence[Path]
+    named: Sequence[Path], folders: Sequence[Path], computed: Mapping[Path, dict[int, Include]]
 ) -> dict[Path, tuple[bytes, str, CudaSource, dict[int, Path]]]:
     read: dict[Path, tuple[bytes, str, CudaSource, dict[int, Path]]] = {}
     pending = list(named)
@@ -210,7 +244,7 @@ def _read_with_includes(
         encoding = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"
         text = data.decode(encoding, "surrogateescape")  # Every byte that is not edited is written back.
         code, includes = CudaSource(text), {}
-        for include in code.includes():
+        for include in [*code.includes(), *computed[path].values()]:
             places = [folder / include.name for folder in ([path.parent] * include.quoted + list(folders))]
             # A project's own include folder is seldom named to us, but its headers were.
             alike = [other for other in named if other.as_posix().endswith(f"/{include.name}")]

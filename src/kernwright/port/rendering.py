@@ -60,11 +60,10 @@ def render_tree(conversion: Conversion, main: File | None) -> Tree:
     for file, name in names.items():
         folder = posixpath.dirname(name) or "."
         edits = list(conversion.edits[file])
-        for include in file.code.includes():
-            if include.index in file.includes:
-                relative = posixpath.relpath(names[project.files[file.includes[include.index]]], folder)
-                if not include.quoted or relative != posixpath.normpath(include.name):
-                    edits.append(file.code.replace(range(include.index, include.index + 1), f'"{relative}"'))
+        quoted = {each.index: posixpath.normpath(each.name) for each in file.code.includes() if each.quoted}
+        for index, header in file.includes.items():
+            if (relative := posixpath.relpath(names[project.files[header]], folder)) != quoted.get(index):
+                edits.append(file.code.replace(file.code.directive_at(index - 2)[2:], f'"{relative}"'))
         preamble = _defines(project.units.get(file, ()))
         if file in needing:
             preamble += (
@@ -129,16 +128,15 @@ class _Joiner:
 
     def _edits(self, file: File, is_conditional: bool) -> Iterator[Edit]:
         code = file.code
+        for index, header in sorted(file.includes.items()):
+            may_skip = is_conditional or any(index in b.body and not b.is_guard for b in code.branches)
+            yield code.replace(
+                code.directive_at(index - 2), self._header(self.project.files[header], may_skip)
+            )
         for include in code.includes():
-            directive = range(include.index - 2, include.index + 1)
-            if include.index in file.includes:
-                may_skip = is_conditional or any(
-                    include.index in b.body and not b.is_guard for b in code.branches
-                )
-                yield code.replace(
-                    directive, self._header(self.project.files[file.includes[include.index]], may_skip)
-                )
-            elif include.name == "Python.h" or (self.stands_in and TORCH_HEADER.match(include.name)):
+            is_torchs = include.name == "Python.h" or (self.stands_in and TORCH_HEADER.match(include.name))
+            if is_torchs and include.index not in file.includes:
+                directive = range(include.index - 2, include.index + 1)
                 yield code.replace(directive, f"// {include.name} is stood in for above.")
         for index in _pragma_once(file):
             yield code.replace(range(index - 2, index + 1), "")

@@ -133,6 +133,12 @@ class CudaSource(Source):
             found.setdefault(self.at(index), []).append(index)
         return found
 
+    @cached_property
+    def computed_includes(self) -> list[int]:
+        """The token of the macro in each `#include MACRO`."""
+        words = (index for index in self.find("include") if self.at(index - 1) == "#" and self.at(index + 1))
+        return [i + 1 for i in words if self.tokens[i + 1].kind == "name" and len(self.directive_at(i)) > 1]
+
     def directive_at(self, index: int) -> range:
         """From `index` to the end of its directive."""
         stop = index

@@ -51,10 +51,10 @@ void record_copy(const void* from, size_t bytes, bool is_symbol) {
 
 }  // namespace kwemu
 
-// Another `order` gives other orders of threads, which shows the results that depend on them.
+// The `order` of threads is shuffled (0), ascending (1) or descending (2).
 KW_EXPORT void kernwright_emulator_record(const char* path, unsigned order) {
   kwemu::record_file = fopen(path, "wb");
   if (!kwemu::record_file) kwemu::fault("cannot write %s: %s", path, strerror(errno));
-  kwemu::shuffle_state += order * 0x2545f4914f6cdd1d;
+  kwemu::fixed_order = order == 1 ? 0 : order == 2 ? 3 : -1;
   atexit(kwemu::record_remaining);
 }

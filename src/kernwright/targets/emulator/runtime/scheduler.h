@@ -9,6 +9,9 @@ constexpr int rounds_in_a_turn = 256, tick = 1 << 10;
 constexpr uint64_t polls_in_a_slice = 64, most_polls = uint64_t(1) << 27;
 
 uint64_t shuffle_state = 0x9e3779b97f4a7c15;
+// With 0 threads go in ascending order, and with 3 in descending order, however wide a warp is.
+int fixed_order = -1;
+uint64_t polls_before;  // the current thread's turn
 
 uint32_t next_random() {
   shuffle_state = shuffle_state * 6364136223846793005 + 1442695040888963407;
@@ -37,6 +40,7 @@ void run_lanes(Warp& warp, Thread* lanes, uint64_t chosen, unsigned order) {
     int lane = order & 1 ? 63 - __builtin_clzll(chosen) : first_lane(chosen);
     chosen &= ~bit(lane);
     select(lanes[lane]);
+    polls_before = polls;
     if (!current->fiber) current->fiber = take_fiber(fiber_main);
     switch_fiber(host, *current->fiber);
     settle_pending_write();
@@ -161,7 +165,7 @@ bool run_block() {
     if (barrier_spans_grid) return true;
     barrier_time = ++now;
     polls = 0;
-    unsigned order = next_random();
+    unsigned order = fixed_order < 0 ? next_random() : fixed_order;
     for (bool busy = true; busy;) {
       busy = false;
       for (int turn = 0; turn < warp_count; ++turn) {
@@ -192,7 +196,7 @@ inline void wait_for_warp(uint64_t mask, int line, void* frame) {
 // Returns whether the thread has had its slice.
 bool count_poll() {
   if (++polls > most_polls) fault("endless wait: blocks run one after another, so none can wait for a later one");
-  return polls % polls_in_a_slice == 0;
+  return (fixed_order < 0 ? polls % polls_in_a_slice : (polls - polls_before) % (64 * polls_in_a_slice)) == 0;
 }
 
 void let_others_run() {
