@@ -81,6 +81,8 @@ def compare(
         return found | ({"lines": _line_message(lines[0])} if lines else {})
 
     wanted = results(first)
+    if not (wanted or (kernels_print and any(map(str.strip, _lines(first.stdout))))):
+        return Step(name, None, "No kernel wrote to memory, so there is nothing to compare.")
     agreement = f"The {len(wanted)} results of their kernels ({sum(r.size for r in wanted):,} bytes) agree"
     if differing := differences(first, port(SHUFFLED)):
         orders = ASCENDING, DESCENDING
@@ -93,10 +95,8 @@ def compare(
             if differing := differences(original(order), port(order)):
                 return Step(name, None, f"{_UNSTEADY} {next(iter(differing.values()))}")
         agreement += _IN_ORDER
-    if not wanted and kernels_print and any(map(str.strip, _lines(first.stdout))):
-        return Step(name, True, f"{_SAME_OUTPUT} Their kernels write to no memory.")
     if not wanted:
-        return Step(name, None, "No kernel wrote to memory, so there is nothing to compare.")
+        return Step(name, True, f"{_SAME_OUTPUT} Their kernels write to no memory.")
     return Step(name, True, f"{_SAME_OUTPUT} {agreement}.")
 
 

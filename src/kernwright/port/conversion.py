@@ -15,9 +15,13 @@ from kernwright.port.mapping import Decision, decide
 from kernwright.port.names import TORCH_HEADER, Use, find_uses
 from kernwright.port.project import File, Project
 from kernwright.port.records import Hazard, Renaming, Unresolved
-from kernwright.port.tables import Table, torch_table
+from kernwright.port.tables import Entry, Table, torch_table
 from kernwright.targets.toolchains import Toolchain
 
+_MOVED_HEADERS = {
+    "THC/THCAtomics.cuh": "ATen/cuda/Atomic.cuh",
+    "THC/THCDeviceUtils.cuh": "ATen/cuda/DeviceUtils.cuh",
+}
 _UNDECLARED = re.compile(
     r"^(?P<file>[^:\n]+):(?P<line>\d+):\d+: (?:fatal )?error: (?P<complaint>(?:use of undeclared identifier "
     r"|unknown type name |no (?:member|type|template) named |no matching function for call to "
@@ -150,13 +154,20 @@ def convert(project: Project, tables: Sequence[Table], hipcc: Toolchain | None, 
     has_halves = any(re.search("half|bfloat16", t.text) for file in edits for t in file.code.tokens)
     for file in edits:
         edits[file] += _chevrons(file)
+        for index in _dispatched_types(file):
+            edits[file].append(file.code.replace(range(index, index + 1), "scalar_type"))
+            why = "Newer PyTorch dispatches only on the scalar type."
+            decisions["type()"] = Decision(Renaming("type()", "scalar_type()", "PyTorch's own macros", why))
         if has_halves and file.code.find("atomicAdd"):
             parts[file].add("half_atomics")
         calls = file.code.find("cudaStreamWaitEvent", "cudaEventCreate")
         if any(len(file.code.arguments(index + 1)) == 2 for index in calls):
             parts[file].add("overloads")
         for include in file.code.includes():
-            if TORCH_HEADER.match(include.name) and (entry := torch_table().get(include.name)):
+            entry = torch_table().get(_MOVED_HEADERS.get(include.name, include.name))
+            if include.name in _MOVED_HEADERS:
+                entry = entry or Entry(_MOVED_HEADERS[include.name], "PyTorch's header forwards to it")
+            if TORCH_HEADER.match(include.name) and entry:
                 decisions[include.name] = Decision(
                     Renaming(include.name, entry.hip, entry.source, "Needs PyTorch for ROCm.")
                 )
@@ -169,6 +180,15 @@ def convert(project: Project, tables: Sequence[Table], hipcc: Toolchain | None, 
             edits[finding.file].append(finding.edit)
     hazards = list(dict.fromkeys(finding.hazard for finding in findings))
     return Conversion(project, edits, parts, uses, decisions, hazards)
+
+
+def _dispatched_types(file: File) -> Iterator[int]:
+    """The `type` of each `AT_DISPATCH_...(tensor.type(), ...)`."""
+    code = file.code
+    for index, token in enumerate(code.tokens):
+        if token.text.startswith("AT_DISPATCH_") and code.at(index + 1) == "(":
+            spans = code.arguments(index + 1)
+            yield from (span[-3] for span in spans if [*map(code.at, span[-4:])] == [".", "type", "(", ")"])
 
 
 def _chevrons(file: File) -> Iterator[Edit]:

@@ -7,7 +7,14 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from kernwright.port.project import File, Project
-from kernwright.port.wrappers import CUB_NAMES, FALLBACKS, PROPERTY_FIELDS, SUPPLEMENTS, wrapper_for
+from kernwright.port.wrappers import (
+    CUB_NAMES,
+    FALLBACKS,
+    HOST_OVERLOADS,
+    PROPERTY_FIELDS,
+    SUPPLEMENTS,
+    wrapper_for,
+)
 
 HIP_MACRO = re.compile(r"__HIP|USE_ROCM|__AMDGCN|__gfx")
 TORCH_HEADER = re.compile(r"(torch|ATen|c10|THC|pybind11)/")
@@ -91,6 +98,7 @@ def _uses(project: Project, file: File, known: Container[str]) -> Iterator[Use]:
         is_cuda = name in known or name in _COUNTERPARTS or name in FALLBACKS or _CUDA_HEADER.match(name)
         if is_cuda and include.index not in file.includes and not TORCH_HEADER.match(name):
             yield Use(name, file, range(include.index, include.index + 1), is_header=True)
+    has_math = any(include.name == "math.h" for include in code.includes())
     for_hip = [b.body for b in code.branches if HIP_MACRO.search(b.condition) and _asks_for_hip(b.condition)]
     for name in dict.fromkeys(token.text for token in code.tokens if token.kind == "name"):
         is_wrapped = wrapper_for(name) is not None
@@ -113,7 +121,8 @@ def _uses(project: Project, file: File, known: Container[str]) -> Iterator[Use]:
             if before in (".", "->", "define") or is_qualified or is_hips:
                 continue
             if name in SUPPLEMENTS and name.islower():  # the overloads give way to any of the project's own
-                is_needed = name not in ("rsqrt", "rsqrtf") or _is_on_host(file, index)
+                is_needed = name not in ("rsqrt", "rsqrtf", *HOST_OVERLOADS) or _is_on_host(file, index)
+                is_needed &= not (has_math and name in HOST_OVERLOADS)
                 if after == "(" and is_for_device and index not in places and is_needed:
                     yield Use(name, file, range(index, index + 1))
             elif name == "cuda":

@@ -18,6 +18,7 @@ from kernwright.port.programs import (
     SHUFFLED,
     Program,
     Unit,
+    c_object,
     compile_units,
     cuda_target,
     data_files,
@@ -26,7 +27,7 @@ from kernwright.port.programs import (
     link_program,
     shipped_program,
 )
-from kernwright.port.project import Project
+from kernwright.port.project import File, Project
 from kernwright.port.records import NOT_HIPCCS_CODE, SAME_ROUNDING, Step
 from kernwright.port.rendering import Tree, render_tree, render_whole, uses_torch
 from kernwright.targets import emulator
@@ -81,13 +82,12 @@ def compile_tree(
 
 def _units(conversion: Conversion, tree: Tree) -> list[Unit]:
     project = conversion.project
-    return [
-        Unit(
-            tree.names[unit],
-            project.is_for_device(unit) or any(conversion.parts[f] for f in project.reached_from(unit)),
-        )
-        for unit in project.units
-    ]
+
+    def needs_hip(unit: File) -> bool:
+        parts = {part for file in project.reached_from(unit) for part in conversion.parts[file]}
+        return project.is_for_device(unit) or bool(parts - {"openmp"} if unit.is_c else parts)
+
+    return [Unit(tree.names[unit], needs_hip(unit)) for unit in project.units]
 
 
 def _hip_units(conversion: Conversion, tree: Tree) -> list[HipUnit]:
@@ -120,7 +120,8 @@ def check_program(
     """
     project, cuda = conversion.project, cuda_target()
     original_tree = render_tree(Conversion.unchanged(project), None)
-    data = data_files(project.root)
+    strings = (t.text[1:-1] for f in project.files.values() for t in f.code.tokens if t.kind == "string")
+    data = data_files(project.root, [*strings, *(word.rpartition("=")[2] for word in running.arguments)])
     assert isinstance(target.hardware, Gpu)
 
     @functools.cache
@@ -158,11 +159,11 @@ def check_program(
 
     name, original = f"run in the emulator, at 32 and at {target.hardware.warp_size} lanes", None
     try:
-        original = _emulated(project, original_tree, cuda)
+        original = _emulated(conversion, original_tree, cuda)
         if hipcc:
             yield shipped(name, original, HipBuild(hipcc, target))
         else:
-            result = step(name, original, _emulated(project, tree, target))
+            result = step(name, original, _emulated(conversion, tree, target))
             yield replace(result, message=f"{result.message} {NOT_HIPCCS_CODE}")
     except (Unsupported, CompileFailed) as error:
         yield Step(name, None, str(error))
@@ -192,13 +193,17 @@ def _has_host_threads(project: Project) -> bool:
     )
 
 
-def _emulated(project: Project, tree: Tree, target: Target) -> Program:
+def _emulated(conversion: Conversion, tree: Tree, target: Target) -> Program:
+    """C that calls CUDA is read as C++, as the emulator's headers are."""
+    project = conversion.project
+    calling = {use.file for use in conversion.uses if use.name != "omp.h"}
+    in_c = [unit for unit in project.units if unit.is_c and calling.isdisjoint(project.reached_from(unit))]
+    objects = [c_object(tree.contents, tree.names[unit]) for unit in in_c]
     with tempfile.TemporaryDirectory(prefix="kernwright-") as folder:
         for name, data in tree.contents.items():
             write_atomic(Path(folder, name), data)
-        return emulated_program(
-            [emulator.translate(Path(folder, tree.names[unit])) for unit in project.units], target
-        )
+        texts = [emulator.translate(Path(folder, tree.names[u])) for u in project.units if u not in in_c]
+    return emulated_program(texts, target, objects)
 
 
 def _native(project: Project, tree: Tree, cuda: Target) -> Program:

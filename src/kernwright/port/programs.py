@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from kernwright.targets.emulated import build_emulated_program
 from kernwright.targets.emulated_hip import HipBuild, HipUnit
 from kernwright.targets.flags import arch_flags
 from kernwright.targets.hosts import execute
-from kernwright.targets.toolchains import Toolchain
+from kernwright.targets.toolchains import Toolchain, host_compiler
 
 RECORD = "kernwright.record"
 # The orders in which the emulator runs a block's threads.
@@ -130,16 +130,25 @@ def shipped_program(build: HipBuild, units: Sequence[HipUnit]) -> Program:
     return Program(build.program([*units, recorder]))
 
 
-def emulated_program(texts: Sequence[str], target: Target) -> Program:
+def c_object(files: Mapping[str, bytes], name: str) -> bytes:
+    """For an emulated program."""
+    arguments = ["-O1", "-w", "-fPIC", "-ffp-contract=off", "-x", "c", "-c", "unit.c", "-o", "unit.o"]
+    staged = _staged(files, Unit(name, False), "unit.c")
+    return compile_cached(host_compiler(), arguments, staged, "unit.o", subject=name).read_bytes()
+
+
+def emulated_program(texts: Sequence[str], target: Target, objects: Sequence[bytes] = ()) -> Program:
     """`texts` are translated units. Raises Unsupported for what the emulator cannot run."""
-    return Program(build_emulated_program([*texts, _RECORDER], target))
+    return Program(build_emulated_program([*texts, _RECORDER], target, objects))
 
 
-def data_files(folder: Path) -> dict[str, bytes]:
-    """What a program may read from its `data` folder."""
+def data_files(folder: Path, words: Iterable[str]) -> dict[str, bytes]:
+    """What a program may read: the files in its folder that these words name, and its `data` folder."""
     files, total = {}, 0
-    for path in sorted(filter(Path.is_file, folder.glob("data/**/*"))):
-        total += path.stat().st_size
-        if total <= _MOST_DATA_BYTES:
+    names = (Path(word) for word in sorted(set(words)))
+    named = [folder / name for name in names if not name.is_absolute() and ".." not in name.parts]
+    for path in filter(os.path.isfile, dict.fromkeys([*named, *sorted(folder.glob("data/**/*"))])):
+        if total + path.stat().st_size <= _MOST_DATA_BYTES:
+            total += path.stat().st_size
             files[path.relative_to(folder).as_posix()] = path.read_bytes()
     return files

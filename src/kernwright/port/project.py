@@ -45,6 +45,10 @@ class File:
     includes: Mapping[int, Path]
 
     @property
+    def is_c(self) -> bool:
+        return self.path.suffix == ".c"
+
+    @property
     def has_device_code(self) -> bool:
         return self.path.suffix in (".cu", ".cuh") or bool(self.code.find("__global__", "__device__"))
 

@@ -51,7 +51,10 @@ def render_tree(conversion: Conversion, main: File | None) -> Tree:
         while file not in names and name in (*names.values(), _COMPAT, "kernel_original.cu"):
             name = "_".join(posixpath.splitext(name))
         names.setdefault(file, name)
-    needing = [file for file, parts in conversion.parts.items() if parts]
+    # C cannot read the shared wrappers, so a file that may be read as C holds its own.
+    in_c = {file for unit in project.units if unit.is_c for file in project.reached_from(unit)}
+    in_c = {file for file in in_c if conversion.parts[file] == {"openmp"}}
+    needing = [file for file, parts in conversion.parts.items() if parts and file not in in_c]
     wrappers = compat_text({part for parts in conversion.parts.values() for part in parts})
     is_inline = needing == [main]
     contents = (
@@ -65,7 +68,9 @@ def render_tree(conversion: Conversion, main: File | None) -> Tree:
             if (relative := posixpath.relpath(names[project.files[header]], folder)) != quoted.get(index):
                 edits.append(file.code.replace(file.code.directive_at(index - 2)[2:], f'"{relative}"'))
         preamble = _defines(project.units.get(file, ()))
-        if file in needing:
+        if file in in_c:
+            preamble += compat_text(conversion.parts[file])
+        elif file in needing:
             preamble += (
                 f"{_RUNTIME}\n{wrappers}\n"
                 if is_inline

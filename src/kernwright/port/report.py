@@ -48,7 +48,7 @@ class Outcome:
 
     @property
     def _meaning(self) -> str:
-        is_wrong = any(step.passed is False and step.subject == "port" for step in self.steps[1:])
+        is_wrong = any(step.passed is False and step.subject != "original" for step in self.steps[1:])
         return (
             "hipcc accepts the port, and it fails a check."
             if is_wrong and self.status == "compiled"

@@ -63,7 +63,11 @@ WARP = {
 
 # These keep their names, and would change their meaning in silence.
 _VERSIONS = ("CUDART_VERSION", "CUDA_VERSION", "__CUDACC_VER_MAJOR__", "__CUDACC_VER_MINOR__")
+_MATH = "abs|fabs|fmin|fmax|fmod|fma|sqrt|cbrt|hypot|pow|exp|exp2|expm1|log|log2|log10|log1p|erf|erfc"
+_MATH += "|sin|cos|tan|sinh|cosh|tanh|asin|acos|atan|atan2|floor|ceil|round|rint|trunc"
+HOST_OVERLOADS = frozenset(_MATH.split("|"))
 SUPPLEMENTS = {
+    **dict.fromkeys(HOST_OVERLOADS, ("host_overloads", "The host gets the overload for float too.")),
     **dict.fromkeys(("min", "max"), ("min_max", "Overloads are added for the types that HIP lacks.")),
     **dict.fromkeys(_VERSIONS, ("version", "Defined as for CUDA 12.0.")),
     **dict.fromkeys(("isfinite", "isinf", "isnan", "signbit"), ("classify", "Declared for the host too.")),
@@ -199,7 +203,7 @@ FALLBACKS = {
     "CUDART_PI_F": Wrapper("float(M_PI)"),
     "CUDART_PI": Wrapper("M_PI"),
     "omp.h": Wrapper(
-        _RUNTIME, ("openmp",), caveat="Where hipcc lacks it too, parallel regions have one thread."
+        "time.h", ("openmp",), caveat="Where hipcc lacks it too, parallel regions have one thread."
     ),
     "math_constants.h": Wrapper("math.h", caveat="Its constants are replaced one by one."),
 }

@@ -19,17 +19,24 @@ def build_emulated(source: Path, target: Target, sanitize: bool) -> Path:
     return _build([text], target, sanitize, _LIBRARY, f"{source}, built for the emulator")
 
 
-def build_emulated_program(units: Sequence[str], target: Target) -> Path:
-    """An executable, from translated sources of which one has a `main`."""
+def build_emulated_program(units: Sequence[str], target: Target, objects: Sequence[bytes] = ()) -> Path:
+    """An executable, from translated sources and compiled objects, of which one has a `main`."""
     texts = [unit.encode(errors="surrogateescape") for unit in units]
-    return _build(texts, target, False, _PROGRAM, "the program, built for the emulator")
+    return _build(texts, target, False, _PROGRAM, "the program, built for the emulator", objects)
 
 
-def _build(texts: Sequence[bytes], target: Target, sanitize: bool, result: Path, subject: str) -> Path:
+def _build(
+    texts: Sequence[bytes],
+    target: Target,
+    sanitize: bool,
+    result: Path,
+    subject: str,
+    others: Sequence[bytes] = (),
+) -> Path:
     emulation = emulation_for(target, sanitize)
     command = emulation.compile_command(_SOURCE, _KERNEL)
     objects = [_make(command, {_SOURCE: text}, _KERNEL, subject).read_bytes() for text in texts]
-    return link(objects, emulation, result == _LIBRARY, subject)
+    return link([*objects, *others], emulation, result == _LIBRARY, subject)
 
 
 def emulation_for(target: Target, sanitize: bool = False) -> emulator.Emulation:

@@ -1,14 +1,25 @@
-// A sum whose last bits depend on the order of threads, in a buffer whose other words do not.
-__global__ void add_up(float* totals) {
+// A sum whose last bits depend on the order of threads, beside a pointer. Its input comes from a file.
+#include <stdio.h>
+
+struct Sums {
+    float total, *next, waves[8];
+};
+
+__global__ void add_up(Sums* sums, float large) {
 #if BROKEN && defined(__AMDGPU__)
     if (threadIdx.x % 64 >= 32) return;
 #endif
-    atomicAdd(totals, (threadIdx.x % 3 ? 1e3f : 1.f) / (threadIdx.x + 3));
+    atomicAdd(&sums->total, (threadIdx.x % 3 ? large : 1.f) / (threadIdx.x + 3));
+    sums->next = sums->waves + 1;
 }
 
 int main() {
-    float* totals;
-    cudaMalloc(&totals, 64), cudaMemset(totals, 0, 64);
-    add_up<<<2, 256>>>(totals);
-    return cudaFree(totals);
+    float large;
+    FILE* input = fopen("atomics.txt", "r");
+    if (!input || fscanf(input, "%f", &large) != 1) return 1;
+    Sums* sums;
+    cudaMallocManaged(&sums, sizeof *sums), cudaMemset(sums, 0, sizeof *sums);
+    sums->waves[0] = sizeof cos(large);
+    add_up<<<2, 256>>>(sums, large);
+    return cudaFree(sums);
 }

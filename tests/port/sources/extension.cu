@@ -2,6 +2,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/cuda/DeviceUtils.cuh>
 #include <ATen/ops/empty.h>
+#include <THC/THCAtomics.cuh>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
 
@@ -17,7 +18,7 @@ __global__ void scale_kernel(const scalar_t* x, const scalar_t* weight, scalar_t
 at::Tensor scale(const at::Tensor& x, at::Tensor weight, double alpha) {
     TORCH_CHECK(x.is_cuda() && x.dim() == 2, "x must be a matrix");
     auto y = at::empty({x.size(0), x.size(1)}, x.options());
-    AT_DISPATCH_FLOATING_TYPES_AND_HALF(x.scalar_type(), "scale", ([&] {
+    AT_DISPATCH_FLOATING_TYPES_AND_HALF(x.type(), "scale", ([&] {
         scale_kernel<scalar_t><<<x.size(0), 64, 0, c10::cuda::getCurrentCUDAStream()>>>(
             x.data_ptr<scalar_t>(), weight.data_ptr<scalar_t>(), y.data_ptr<scalar_t>(), alpha, x.size(1));
     }));

@@ -158,8 +158,11 @@ inline size_t buffers_up_to(uintptr_t address) {
   return low + (buffers[low].begin <= address);
 }
 
+void record_allocation(const Buffer&);
+
 void add_buffer(Buffer buffer) {
   buffer.serial = buffers_made++;
+  record_allocation(buffer);
   size_t place = buffers_up_to(buffer.begin);
   buffers = static_cast<Buffer*>(realloc(buffers, (buffer_count + 1) * sizeof(Buffer)));
   memmove(buffers + place + 1, buffers + place, (buffer_count++ - place) * sizeof(Buffer));

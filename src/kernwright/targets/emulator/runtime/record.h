@@ -9,11 +9,37 @@ namespace {
 FILE* record_file;
 size_t record_room = size_t(128) << 20;
 
-void record(const void* data, size_t bytes) {
+// Every allocation so far, the newest first. A buffer may outlive one that it points to.
+struct Allocation {
+  uintptr_t begin;
+  size_t bytes, serial;
+  Allocation* older;
+}* allocations;
+uintptr_t lowest_address = UINTPTR_MAX, highest_address;
+
+void record_allocation(const Buffer& buffer) {
+  if (!record_file) return;
+  allocations = new Allocation{buffer.begin, buffer.bytes, buffer.serial, allocations};
+  if (buffer.begin < lowest_address) lowest_address = buffer.begin;
+  if (buffer.begin + buffer.bytes > highest_address) highest_address = buffer.begin + buffer.bytes;
+}
+
+// Addresses differ from run to run, so a pointer is written as its buffer's number and its offset there.
+uint64_t without_address(uint64_t word) {
+  if (word < lowest_address || word > highest_address) return word;
+  for (const Allocation* each = allocations; each; each = each->older)
+    if (word - each->begin <= each->bytes) return (0xadd000 + each->serial) << 40 | (word - each->begin);
+  return word;
+}
+
+void record(const void* from, size_t bytes) {
+  auto* data = static_cast<uint64_t*>(memcpy(malloc(bytes + 1), from, bytes));
+  for (size_t word = 0; word < bytes / 8; ++word) data[word] = without_address(data[word]);
   uint64_t header[3] = {bytes, digest_of(data, bytes), bytes <= record_room ? bytes : 0};
   record_room -= header[2];
   fwrite(header, sizeof header, 1, record_file);
   fwrite(data, 1, header[2], record_file);
+  free(data);
 }
 
 void record_buffer(const Buffer& buffer) {

@@ -211,6 +211,10 @@ template <class Kernel> kwemu::Error API(OccupancyMaxPotentialBlockSize)(int* gr
 }
 
 #if !KW_HIP
+// Their names before CUDA 4.
+inline cudaError_t cudaThreadSynchronize() { return cudaDeviceSynchronize(); }
+inline cudaError_t cudaThreadExit() { return cudaDeviceReset(); }
+
 enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
 struct cudaLaunchAttribute {
   cudaLaunchAttributeID id;
