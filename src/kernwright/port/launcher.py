@@ -283,7 +283,8 @@ class _Parameters:
             note = f"{name} is None; --shape {name}=... passes a tensor." * (plain == _OPTIONAL)
             return Argument(name, "fixed", plain, DType.I64, value="{}", note=note)
         if plain in ("Tensor", _OPTIONAL):
-            pattern = rf"\b{name}(?:\.|->)(?:const_|mutable_)?(?:data(?:_ptr)?|packed_accessor\d*)<(?:\w+::)?(\w+) ?[,>]"
+            access = r"(?:const_|mutable_)?data(?:_ptr)?|packed_accessor\d*"
+            pattern = rf"\b{name}(?:\.|->)(?:{access})<(?:\w+::)?(\w+) ?[,>]"
             own = re.search(pattern, self.code.spell(self.function.body)) or re.search(
                 pattern, self.code.text
             )
