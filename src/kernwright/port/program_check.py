@@ -37,6 +37,7 @@ from kernwright.targets.emulated_hip import HipBuild, HipUnit, same_rounding
 from kernwright.targets.emulator.reports import REFUSAL
 from kernwright.targets.toolchains import Toolchain, compiler_for
 
+_SHORTEST_PHRASE = 6
 _LIBRARIES = ("blas", "sparse", "rand", "fft", "solver")
 
 
@@ -122,11 +123,14 @@ def check_program(
     original_tree = render_tree(Conversion.unchanged(project), None)
     strings = (t.text[1:-1] for f in project.files.values() for t in f.code.tokens if t.kind == "string")
     data = data_files(project.root, [*strings, *(word.rpartition("=")[2] for word in running.arguments)])
+    phrases = set(_phrases_about_hardware(project))
     assert isinstance(target.hardware, Gpu)
 
     @functools.cache
     def run(executable: Path, order: int) -> Completed:
-        return programs[executable].run(running.arguments, data, running.timeout, order)
+        done = programs[executable].run(running.arguments, data, running.timeout, order)
+        lines = done.stdout.splitlines(keepends=True)
+        return replace(done, stdout="".join(each for each in lines if not any(p in each for p in phrases)))
 
     programs: dict[Path, Program] = {}
 
@@ -155,7 +159,7 @@ def check_program(
             for unit in units
         ]
         again = step(name, original, shipped_program(build, alike))
-        return replace(again, message=f"{again.message} {SAME_ROUNDING}") if again.passed else result
+        return replace(again, message=f"{again.message} {SAME_ROUNDING}") if again.passed else again
 
     name, original = f"run in the emulator, at 32 and at {target.hardware.warp_size} lanes", None
     try:
@@ -183,6 +187,19 @@ def check_program(
 def _kernels_print(project: Project) -> bool:
     places = ((file.code, index) for file in project.files.values() for index in file.code.find("printf"))
     return any((function := code.function_at(index)) and function.is_kernel for code, index in places)
+
+
+def _phrases_about_hardware(project: Project) -> Iterator[str]:
+    """The longest plain text in each line that a `printf` of the device's properties prints."""
+    for code in (file.code for file in project.files.values()):
+        devices = {code.at(index + 1) for index in code.find("cudaDeviceProp")}
+        for index in code.find("printf"):
+            tokens = [code.tokens[each] for span in code.arguments(index + 1) for each in span]
+            if any(token.kind == "name" and token.text in devices for token in tokens):
+                text = "".join(token.text[1:-1] for token in tokens if token.kind == "string")
+                for line in (line for line in text.split("\\n") if "%" in line):
+                    phrase = max(re.split(r"%[^a-zA-Z]*[hlz]*[a-zA-Z]|\\.", line), key=len)
+                    yield from [phrase] * (len(phrase.strip()) >= _SHORTEST_PHRASE)
 
 
 def _has_host_threads(project: Project) -> bool:

@@ -26,7 +26,9 @@ _PROGRAM = "program"
 _MOST_DATA_BYTES = 2**26
 # The file `kernwright.order` picks the order of threads, so that one program serves for several.
 # The clock starts at a fixed time, so that `srand(time(0))` gives the original and the port the same inputs.
+# So does memory from malloc, which is filled with zeros.
 _RECORDER = f"""
+#include <malloc.h>
 #include <stdio.h>
 #include <time.h>
 extern "C" time_t time(time_t* place) noexcept {{
@@ -35,6 +37,7 @@ extern "C" time_t time(time_t* place) noexcept {{
 }}
 extern "C" void kernwright_emulator_record(const char*, unsigned);
 __attribute__((constructor)) static void start() {{
+  mallopt(M_PERTURB, 255);
   if (FILE* order = fopen("kernwright.order", "r")) kernwright_emulator_record("{RECORD}", fgetc(order));
 }}
 """

@@ -17,6 +17,9 @@ int main() {
     float large;
     FILE* input = fopen("atomics.txt", "r");
     if (!input || fscanf(input, "%f", &large) != 1) return 1;
+    cudaDeviceProp device;
+    cudaGetDeviceProperties(&device, 0);
+    printf("Version\t%d.%d\nShared bytes: %zu\n", device.major, device.minor, device.sharedMemPerBlock);
     Sums* sums;
     cudaMallocManaged(&sums, sizeof *sums), cudaMemset(sums, 0, sizeof *sums);
     sums->waves[0] = sizeof cos(large);

@@ -28,6 +28,11 @@
   X(memoryPoolsSupported, MemoryPoolsSupported, MemoryPoolsSupported, 1)                              \
   X(asyncEngineCount, AsyncEngineCount, AsyncEngineCount, 1)                                          \
   X(cooperativeLaunch, CooperativeLaunch, CooperativeLaunch, 1)                                       \
+  X(kernelExecTimeoutEnabled, KernelExecTimeout, KernelExecTimeout, 0)                                \
+  X(ECCEnabled, EccEnabled, EccEnabled, 0)                                                            \
+  X(isMultiGpuBoard, IsMultiGpuBoard, IsMultiGpuBoard, 0)                                             \
+  X(tccDriver, TccDriver, TccDriver, 0)                                                               \
+  X(pciDomainID, PciDomainId, PciDomainID, 0)                                                         \
   X(pciBusID, PciBusId, PciBusId, 0)                                                                  \
   X(pciDeviceID, PciDeviceId, PciDeviceId, 0)
 // From sm_80 on, the runtime keeps 1 KB of a multiprocessor's shared memory for each block.
@@ -36,6 +41,9 @@
   X(sharedMemPerBlock, MaxSharedMemoryPerBlock, MaxSharedMemoryPerBlock, KW_DIALECT(48 << 10, KW_SHARED_BYTES))  \
   X(sharedMemPerBlockOptin, MaxSharedMemoryPerBlockOptin, SharedMemPerBlockOptin, KW_SHARED_BYTES)               \
   X(sharedMemPerMultiprocessor, MaxSharedMemoryPerMultiprocessor, MaxSharedMemoryPerMultiprocessor, KW_SHARED_BYTES + KW_RESERVED_SHARED) \
+  X(memPitch, MaxPitch, MaxPitch, INT_MAX)                                                                       \
+  X(textureAlignment, TextureAlignment, TextureAlignment, 256)                                                   \
+  X(texturePitchAlignment, TexturePitchAlignment, TexturePitchAlignment, 32)                                     \
   X(totalConstMem, TotalConstantMemory, TotalConstantMemory, 65536)
 
 #define KW_ERRORS(X)                                                                                       \
