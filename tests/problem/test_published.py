@@ -173,3 +173,31 @@ def test_solve_keeps_the_order_of_a_reference_that_is_like_it(tmp_path):
     kernwright.load(tmp_path / "case")(6, ours, 2.0, a, 3)
     runpy.run_path(tmp_path / "case/ref.py")["reference"](6, theirs, 2.0, a, 3)
     assert_close([ours, theirs], [a.view(3, 6).sum(1) * 6] * 2)
+
+
+SEGMENTS = """
+import torch
+
+def reference(x, starts):
+    assert starts[-1].item() <= x.shape[0]
+    out = torch.full((starts.shape[0] - 1,), EMPTY, device=x.device)
+    for b in range(starts.shape[0] - 1):
+        start, end = int(starts[b]), int(starts[b + 1])
+        if TEST:
+            continue
+        out[b] = x[start:end].sum()
+    return out
+"""
+
+
+@pytest.mark.parametrize(
+    ("test", "empty", "status"),
+    [("start >= end", "0.0", 0), ("end - start < 1", "7.0", 1), ("end == 5", "0.0", 2)],
+)
+def test_only_an_empty_slice_may_be_skipped_and_only_if_that_changes_nothing(tmp_path, test, empty, status):
+    (tmp_path / "s.py").write_text(SEGMENTS.replace("TEST", test).replace("EMPTY", empty))
+    shapes = "--dims", "T=40,B=5", "--shape", "x=T", "--shape", "starts=B", "--dtype", "starts=int32"
+    done = command(
+        "build", tmp_path / "s.py", *shapes, "--target", "cpu", "--budget", 0, "--out-dir", tmp_path / "case"
+    )
+    assert done.status == status, done.stdout + done.stderr

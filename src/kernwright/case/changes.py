@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kernwright.case.folder import CaseFolder
+from kernwright.case.folder import ADAPTER, PASSED_BENCH, RESULT, CaseFolder
 from kernwright.case.journal import is_inside
 from kernwright.case.sources import differences
-from kernwright.files import file_digest
+from kernwright.errors import BadInput
+from kernwright.files import file_digest, read_json
 
 _CODE = (".py", ".h", ".cpp", ".j2")
 
@@ -49,6 +51,25 @@ def changes_in_case(folder: Path, result: Mapping[str, Any]) -> list[str]:
         for name, digest in checked.items()
         if is_inside(name) and (now := file_digest(folder / name)) != digest
     ]
+
+
+def note_bench(kernel: Path, ref: Path, kind: str, arch: str, passed: bool) -> None:
+    """Records the verdict on a case's own kernel, if it is by the case's own reference and for its target."""
+    folder = kernel.absolute().parent
+    with contextlib.suppress(BadInput, KeyError, TypeError):
+        result = read_json(folder / RESULT)
+        is_own = kernel.name == result["source"] and ref.resolve() == (folder / ADAPTER).resolve()
+        checked = {name: file_digest(folder / name) for name in result.get("checked_files") or [kernel.name]}
+        is_news = not result["correctness"]["passed"] or changes_in_case(folder, result)
+        if is_own and is_news and (kind, arch) == (result["target"], result["arch"]):
+            CaseFolder(folder).write_report(PASSED_BENCH, {"checked_files": checked if passed else {}})
+
+
+def passed_bench(folder: Path, digests: Mapping[str, str | None]) -> bool:
+    """Whether `bench` has passed the case's kernel since the build, with its files as these."""
+    with contextlib.suppress(BadInput, KeyError, TypeError, AttributeError):
+        return bool(digests.items() <= read_json(folder / PASSED_BENCH)["checked_files"].items())
+    return False
 
 
 def _older(folder: Path, result: Mapping[str, Any]) -> dict[str, str]:

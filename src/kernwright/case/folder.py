@@ -24,9 +24,10 @@ PREFLIGHT = "preflight.json"
 BASELINE_BENCH = "baseline_bench.json"
 RESULT = "result.json"
 PORT_MANIFEST = "cuda_to_hip_manifest.json"
+PASSED_BENCH = "passed_bench.json"
 FAILED = "failed"
 # Other commands look for these by name, so no copy of the user's files may take one.
-RESERVED = (LEDGER, ORIGINAL, ANALYSIS, MANIFEST, BASELINE_BENCH, RESULT, PORT_MANIFEST, FAILED)
+RESERVED = (LEDGER, ORIGINAL, ANALYSIS, MANIFEST, BASELINE_BENCH, RESULT, PORT_MANIFEST, PASSED_BENCH, FAILED)
 
 # A result keeps every sample of every timing.
 _MOST_BYTES = 256 << 20
@@ -148,6 +149,11 @@ class CaseFolder:
         # Built from its own copy, a case still belongs to the user's file.
         owner = self._owner() if self.is_copy(reference) else None
         self._ledger["reference"] = {**owner, "files": earlier.get("files", [])} if owner else record
+
+    def drop_unwritten(self) -> None:
+        """Our earlier files go, unless the current change has written them again."""
+        for name in self._ledger["files"].keys() - self.written.keys():
+            self._delete(name)
 
     def _delete(self, name: str) -> None:
         path = self.path / name

@@ -15,6 +15,7 @@ from kernwright.cli.frame import run_app
 # of its own name, or a Typer group named `app`, and imports nothing heavy until that runs.
 COMMANDS: tuple[str, ...] = (
     "build",
+    "export",
     "suite",
     "inspect",
     "baseline",

@@ -56,6 +56,7 @@ def bench(
     json_out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the JSON here too.")] = None,
 ) -> Output:
     """Check a kernel against its reference, and time both. --NAME=VALUE sets a dim or a scalar."""
+    from kernwright.case.changes import note_bench
     from kernwright.case.folder import write_named_report
     from kernwright.optimize import bench as benching
     from kernwright.optimize.text import timing_lines, verdict_lines
@@ -75,6 +76,8 @@ def bench(
         output = Output(to_plain(benching.error_result(error, stage)), "", error.exit_status)
     else:
         verdict = result.verdict
+        if not problem_options.eases_the_check:
+            note_bench(kernel, ref, subject.target.kind, subject.target.arch, verdict.passed)
         lines = [*subject.problem.assumptions, *verdict_lines(kernel.name, verdict)]
         lines += [line for timings in result.timings for line in timing_lines(timings)]
         status = 0 if verdict.passed else 1 if verdict.checked else MissingTool.exit_status

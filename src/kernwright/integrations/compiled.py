@@ -16,9 +16,10 @@ from kernwright.build.calling import used_after_writes
 from kernwright.compiler.frontend import trace
 from kernwright.compiler.ir.graph import Graph
 from kernwright.errors import BadInput, Unsupported
+from kernwright.integrations.binding import Binding, layouts_of
 from kernwright.integrations.checking import BUILDING, checked_kernel, is_capturing, plain_modes
 from kernwright.integrations.derivatives import Derivatives, Fit, NoBackward, bare
-from kernwright.integrations.dispatch import Binding, Dispatcher, Same, distinct, layouts_of, refilling
+from kernwright.integrations.dispatch import Dispatcher, Same, distinct, refilling
 from kernwright.integrations.gradients import Flow, KernelCall, Recorded
 from kernwright.integrations.kernel import BoundKernel, Launch, target_on
 from kernwright.integrations.state.autocast import autocast_state

@@ -5,27 +5,23 @@ from __future__ import annotations
 import collections
 import itertools
 import threading
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from kernwright.integrations.gradients import KernelCall, refuse_tangents, under_transform
+from kernwright.integrations.binding import OWNERS, Binding, layout_of
+from kernwright.integrations.gradients import refuse_tangents, under_transform
 from kernwright.integrations.overlap import Aliased
 from kernwright.integrations.state.autocast import autocast_state
 from kernwright.integrations.state.capture import Opaque
 from kernwright.integrations.state.facts import twin_of
-from kernwright.integrations.state.guard import Check, is_plain
+from kernwright.integrations.state.guard import is_plain
 from kernwright.integrations.state.stand_ins import require_dense
 
 Same = tuple[tuple[str, str], ...]
-
-# By their handles, which are constants to Dynamo.
-DISPATCHERS: weakref.WeakValueDictionary[str, Dispatcher] = weakref.WeakValueDictionary()
 
 _HANDLES = itertools.count()
 _MOST_KEYS = 4096
@@ -33,18 +29,6 @@ _MOST_BINDINGS = 32
 _DICTS = (dict, collections.OrderedDict)
 _any_autocast = torch._C._is_any_autocast_enabled
 _any_transform = torch._C._are_functorch_transforms_active
-
-
-def _layout(item: torch.Tensor) -> Hashable:
-    return (
-        type(item),
-        item.dtype,
-        item.device,
-        item.shape,
-        item.is_contiguous(),
-        item.is_neg() or item.is_conj(),
-        item.requires_grad,
-    )
 
 
 def _is_sequence(item: Any) -> bool:
@@ -55,7 +39,7 @@ def _describe(items: Sequence[Any], values: list[Any], key: list[Any]) -> None:
     """Adds the leaves to `values` and what a launch depends on to `key`."""
     for item in items:
         if isinstance(item, torch.Tensor):
-            key.append(_layout(item))
+            key.append(layout_of(item))
             values.append(item)
         elif isinstance(item, float):
             key.append(float)
@@ -117,28 +101,6 @@ class _Place(int):
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class Binding:
-    """`check` takes the call's values at `objects`, and gives the values that follow them for `run`.
-
-    The first of those are tensors, which must have the `layouts`. `kernel` is what `run` does, for a graph
-    to do instead. It is None where `run` does more.
-    """
-
-    check: Check
-    objects: tuple[int, ...]
-    layouts: list[Hashable]
-    takes: Callable[[Sequence[Any]], bool] | None
-    run: Callable[[Sequence[Any]], Any]
-    kernel: KernelCall | None
-
-
-def layouts_of(tensors: Sequence[torch.Tensor]) -> list[Hashable]:
-    for tensor in tensors:
-        require_dense(tensor)
-    return [_layout(tensor) for tensor in tensors]
-
-
 class Dispatcher(ABC):
     """A callable that hands each call to a launch, and makes one for a kind of call that it has not seen."""
 
@@ -149,7 +111,7 @@ class Dispatcher(ABC):
         self._bindings: dict[Hashable, tuple[Binding, ...]] = {}
         self._lock = threading.RLock()
         self.handle = str(next(_HANDLES))
-        DISPATCHERS[self.handle] = self
+        OWNERS[self.handle] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -184,7 +146,7 @@ class Dispatcher(ABC):
             if isinstance(state, str) or (binding.takes and not binding.takes(values)):
                 continue
             layouts = binding.layouts
-            if not layouts or layouts == list(map(_layout, state[: len(layouts)])):
+            if not layouts or layouts == list(map(layout_of, state[: len(layouts)])):
                 break
         else:
             with self._lock:

@@ -15,8 +15,9 @@ from kernwright.case import folder as names
 from kernwright.case.changes import changes_since
 from kernwright.errors import BadInput, CheckFailed, MissingTool, from_newer_release
 from kernwright.files import read_json
+from kernwright.integrations.binding import Binding, layouts_of
 from kernwright.integrations.case_derivatives import derivatives_of
-from kernwright.integrations.dispatch import Binding, Dispatcher, Same, layouts_of
+from kernwright.integrations.dispatch import Dispatcher, Same
 from kernwright.integrations.gradients import Flow, KernelCall, Recorded
 from kernwright.integrations.kernel import BoundKernel, Launch
 from kernwright.integrations.state.autocast import autocast_dtype

@@ -23,8 +23,8 @@ from torch._guards import tracing
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from kernwright.errors import Error, Unsupported
+from kernwright.integrations.binding import OWNERS, Binding, Owner, layouts_of
 from kernwright.integrations.derivatives import Kernels, Need
-from kernwright.integrations.dispatch import DISPATCHERS, Binding, Dispatcher, layouts_of
 from kernwright.integrations.gradients import once_differentiable
 from kernwright.integrations.operators import Operator
 from kernwright.problem.expressions import computed
@@ -80,7 +80,7 @@ class _Site:
     training: tuple[Need, Kernels, Operator] | None
 
 
-def traced_call(owner: Dispatcher, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def traced_call(owner: Owner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Dynamo follows this function."""
     tensors: list[torch.Tensor] = []
     others: list[Any] = []
@@ -98,7 +98,7 @@ def traced_call(owner: Dispatcher, args: Sequence[Any], kwargs: Mapping[str, Any
 
 
 @torch.compiler.disable
-def _untraced(owner: Dispatcher, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _untraced(owner: Owner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return owner(*args, **kwargs)
 
 
@@ -149,7 +149,7 @@ def _example(node: torch.fx.Node) -> torch.Tensor:
 @torch.compiler.assume_constant_result
 def _prepare(handle: str, form: Any, *others: Any) -> str:
     """The name of the call's site, or a sentence on why it must run outside the graph."""
-    owner, nodes = DISPATCHERS[handle], vars(_TRACING).pop("nodes")
+    owner, nodes = OWNERS[handle], vars(_TRACING).pop("nodes")
     try:
         with tracing(None):
             examples = list(map(_example, nodes))

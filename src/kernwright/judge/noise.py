@@ -23,6 +23,7 @@ from kernwright.judge.modes import Call, Mode, tensors_in
 from kernwright.judge.pieces import by_channels, by_results
 from kernwright.judge.rounding import is_float, is_half
 from kernwright.problem.options import Precision, allows_tf32
+from kernwright.problem.running.backward_operators import BACKWARD
 
 # Of a half's spacing, before the result is rounded too: a kernel may round there or not.
 _HALF_NOISE = 0.8
@@ -164,7 +165,9 @@ class Disturbed(Mode):
         if self._spreads:
             self.met_infinity |= any(_has_infinity(operand) for operand in operands)
         is_real = first.is_floating_point() and not any(operand.is_complex() for operand in operands)
-        may_decompose = call.func in decomposition_table and call.func not in self._decomposing
+        may_decompose = (
+            call.func in decomposition_table or name in BACKWARD
+        ) and call.func not in self._decomposing
         rule: Callable[[Call, Tensor], None]
         if is_real and name in operators.RAMPS:
             error = first.abs().max() * (2 * rounding.epsilon(first.dtype)) * (first.frac() != 0)
@@ -280,7 +283,9 @@ class Disturbed(Mode):
                 if self._is_quiet or call.name in operators.DEFINITIONS:  # others may round halves inside
                     given = given.widened(torch.float32)
                 with self:
-                    returned = decomposition_table[call.func](*given.args, **given.kwargs)
+                    returned = (BACKWARD.get(call.name) or decomposition_table[call.func])(
+                        *given.args, **given.kwargs
+                    )
                 runs.append([*tensors_in(returned), *(given.args[at] for at in call.updated)])
         finally:
             self._is_quiet = False

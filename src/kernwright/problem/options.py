@@ -67,6 +67,12 @@ class ProblemOptions:
     # The tensors of complex numbers. `dtypes` has the type of their parts.
     complexes: tuple[str, ...] = ()
 
+    @property
+    def eases_the_check(self) -> bool:
+        """Whether a kernel may pass with these that would fail without them."""
+        is_looser = self.precision != "strict" or self.atol is not None or self.rtol is not None
+        return is_looser or self.fixed_dims or bool(self.require or self.domain)
+
     @classmethod
     def parse(
         cls,

@@ -11,7 +11,7 @@ from types import CodeType
 from typing import Any
 
 import sympy
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, free_unbacked_symbols
 
 from kernwright.compiler.frontend.calls import TORCH, current_frames, current_line, is_users
 from kernwright.errors import SourceLine
@@ -33,6 +33,8 @@ class Shapes(ShapeEnv):
     # Called before the user's code takes a symbol's value, and with what must hold of varying integers.
     on_conversion: Callable[[], None]
     on_requirement: Callable[[sympy.Basic], None]
+    # May answer the user's question about those.
+    on_question: Callable[[sympy.Basic], bool | None]
 
     def __init__(self, tells_ones: bool) -> None:
         super().__init__(duck_shape=False, specialize_zero_one=False)
@@ -49,6 +51,10 @@ class Shapes(ShapeEnv):
             self.on_conversion()
         try:
             return super().evaluate_expr(orig_expr, *args, **kwargs)
+        except GuardOnDataDependentSymNode:
+            if not _is_converted(("__bool__",)) or (answer := self.on_question(orig_expr)) is None:
+                raise
+            return sympy.sympify(answer)
         finally:
             self._note_lines()
 
@@ -96,11 +102,11 @@ def _is_about_layout() -> bool:
     return asker.co_filename.startswith(TORCH) and (is_layout or bool(_LAYOUT_NAMES.search(asker.co_name)))
 
 
-def _is_converted() -> bool:
+def _is_converted(by: tuple[str, ...] = _CONVERSIONS) -> bool:
     """Whether the user's own code asks for a plain number."""
     name = ""
     for frame, _ in current_frames():
         if not frame.f_code.co_filename.endswith(_BETWEEN):
-            return is_users(frame) and name in _CONVERSIONS
+            return is_users(frame) and name in by
         name = frame.f_code.co_name
     return False

@@ -36,6 +36,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from kernwright.compiler.frontend import complexes, lengths, recurrent
+from kernwright.compiler.frontend.branches import is_a_length
 from kernwright.compiler.frontend.calls import (
     Call,
     Guard,
@@ -46,7 +47,6 @@ from kernwright.compiler.frontend.calls import (
     user_line,
 )
 from kernwright.compiler.frontend.composites import COMPOSITES, CORRECTIONS, PRECONDITIONS
-from kernwright.compiler.frontend.gradients import BACKWARD
 from kernwright.compiler.frontend.halves import IN_HALF_STEPS, WIDE_STATISTICS
 from kernwright.compiler.frontend.loops import SHORTEST_KEPT, Loops
 from kernwright.compiler.frontend.resizing import interpolate
@@ -56,7 +56,8 @@ from kernwright.compiler.ir.build import convert
 from kernwright.compiler.ir.varying import Unroll
 from kernwright.dtypes import DType
 from kernwright.errors import Error, SourceLine, Unsupported
-from kernwright.problem.model import Problem, dim_symbol
+from kernwright.problem.model import Problem, dim_symbol, evaluate
+from kernwright.problem.running.backward_operators import BACKWARD
 
 MAX_CALLS = 20_000
 
@@ -363,6 +364,15 @@ def _size(size: sympy.Expr, dims: Mapping[str, Any]) -> Any:
     return result
 
 
+def _above_one(problem: Problem, pinned: Collection[str]) -> dict[str, int]:
+    """PyTorch takes short cuts by an example of 1. The guards are then held against the real dims."""
+    dims = {name: size + (size == 1 and name not in pinned) for name, size in problem.dims.items()}
+    for tie in (each.condition for each in problem.constraints if isinstance(each.condition, sympy.Eq)):
+        if tie.lhs.is_Symbol and tie.lhs.name not in pinned and tie.rhs.free_symbols:
+            dims[tie.lhs.name] = int(evaluate(tie.rhs, dims))
+    return dims
+
+
 def record(
     problem: Problem,
     pinned: Collection[str],
@@ -376,14 +386,14 @@ def record(
     shapes, loops = recorder.shapes, recorder.loops
     symbols: dict[sympy.Symbol, sympy.Symbol] = {}
     numbers: dict[str, Any] = {**problem.dims, **{scalar.name: scalar.value for scalar in problem.scalars}}
+    hints = problem.dims if approach.tells_ones else _above_one(problem, pinned)
     for name, value in numbers.items():
         if name in pinned:
             continue
         source = ConstantSource(name)
         if name in problem.dims:
             least = problem.least(name)
-            # PyTorch takes short cuts by an example of 1. The guards are then held against the real one.
-            value += value == 1 and not approach.tells_ones
+            value = hints[name]
             symbol = shapes.create_symbol(
                 value,
                 source,
@@ -427,6 +437,9 @@ def record(
             approach.met_loop = bool(loops.open or loops.kept or loops.has_items)
         results = tuple(recorder.value(tensor) for tensor in returned)
         last = {name: recorder.value(tensor) for name, tensor in written.items()}
+    for line, candidates in recorder.told_positive:
+        if not is_a_length(candidates, recorder.calls):
+            raise _data_dependent(line)
     lines = shapes.guard_lines + [None] * len(shapes.guards)
     guards = [
         Guard(guard.expr, line, loops.why_unrolled(line))

@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
+from kernwright.compiler.frontend.branches import emptiness_test, is_asserting
 from kernwright.compiler.frontend.calls import Call, Value, current_frames, current_line, is_users, symbolic
 from kernwright.compiler.frontend.guards import Shapes
 from kernwright.errors import SourceLine, Unsupported
@@ -61,6 +62,9 @@ class Tape:
         self.shapes = Shapes(approach.tells_ones)
         self.shapes.on_conversion = partial(self.ask_for_stand_ins, None)
         self.shapes.on_requirement = self.require
+        self.shapes.on_question = self.answer
+        # The lengths that each line may have been told are positive.
+        self.told_positive: list[tuple[SourceLine, list[sympy.Expr]]] = []
         self.calls: list[Call] = []
         # Holding each tensor keeps its id from being reused.
         self.values: dict[int, tuple[torch.Tensor, Value]] = {}
@@ -93,6 +97,16 @@ class Tape:
     def require(self, condition: Any) -> None:
         if symbolic(condition) not in (True, sympy.true):
             self.note("require", condition=condition)
+
+    def answer(self, condition: sympy.Basic) -> bool | None:
+        if (line := current_line()) is None or not self.is_data(condition):
+            return None
+        if is_asserting():
+            self.require(condition)
+            return True
+        if test := emptiness_test(condition):
+            self.told_positive.append((line, test[1]))
+        return test[0] if test else None
 
     def made(
         self, name: str, arguments: dict[str, Any], shape: Sequence[Any], dtype: torch.dtype

@@ -65,8 +65,8 @@ def cost(graph: Graph, dims: Dims) -> Cost:
     for node in reversed(graph.nodes):
         for place, source in enumerate(node.inputs):
             part = whole = source.size.at(dims)
-            if isinstance(node, View):
-                part = node.size.at(dims)
+            if isinstance(node, View) or (isinstance(node, Map) and node.op == "cast"):
+                part = touched[node] or node.size.at(dims)
             elif isinstance(node, Scatter) and place == 0:
                 part = touched[node] + (node.values.size.at(dims) if node.combine else 0)
             touched[source] = min(whole, touched[source] + part)

@@ -98,7 +98,7 @@ class ReferenceFile:
         _require_runnable(self.entry, self.language)
         self.asked = dict(options.dims[0]) if options.dims else {}
         roots = [self.entry.name, "get_init_inputs", "atol", "rtol", "output_extents"]
-        roots += filter(None, [script.published and script.published.generator])
+        roots += [script.published.generator or ""] if script.published else []
         is_tilelang, skipped = (
             self.language == "tilelang",
             script.skipped(roots, runs_kernels=bool(self.language)),

@@ -64,7 +64,7 @@ def example_values(
 
 def data_file(name: str, definition: Path) -> Path | None:
     """A workload's path starts at the root of its data set, of which it may repeat the last folders."""
-    roots = [*filter(None, [os.environ.get("FLASHINFER_TRACE_DIR")]), *definition.absolute().parents, Path()]
+    roots = [Path(os.environ.get("FLASHINFER_TRACE_DIR", "")), *definition.absolute().parents, Path()]
     parts = Path(name).parts
     ends = (Path(*parts[start:]) for start in range(max(len(parts) - 1, 1)))
     return next((found for end in ends for root in roots if (found := Path(root, end)).is_file()), None)

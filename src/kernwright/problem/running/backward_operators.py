@@ -1,4 +1,7 @@
-"""The backward operators for which PyTorch has no decomposition, in terms of covered ones."""
+"""The backward operators for which PyTorch has no decomposition, in terms of forward ones.
+
+The compiler traces them. The judge learns from them how far each may err, and takes its values from PyTorch.
+"""
 
 from __future__ import annotations
 
