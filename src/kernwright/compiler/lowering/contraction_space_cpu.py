@@ -154,12 +154,18 @@ class CpuContractionSpace(ContractionSpace):
             "prologue": (0, 1) if self.decodes and back_end == "tiled" else (0,),
         }
 
+    @property
+    def has_squares(self) -> bool:
+        """ARM's `smmla` and `bfmmla` take two rows of each operand."""
+        kind = "i8mm" if self.node.operand_type is DType.I8 else "bf16"
+        return kind in self.cpu.dot_products and not self.cpu.isa.startswith("avx")
+
     def is_valid(self, settings: ContractionSettings) -> bool:
         # Beside the sums: a row of the right operand, and one element of the left.
         registers = (settings.rows + 1) * (settings.columns // self.lanes) + 1
+        registers += settings.columns // self.lanes * (settings.back_end == "dots" and self.has_squares)
         if settings.back_end == "dots" and self.node.operand_type is DType.I8:
-            # i8mm takes two rows of the right operand. Without dot products, each product needs a register.
-            registers += settings.columns // self.lanes * ("i8mm" in self.cpu.dot_products)
+            # Without dot products, each product needs a register.
             registers += 2 * (self.cpu.isa == "neon") + 1 if "int8" not in self.cpu.dot_products else 0
         is_fused = settings.prologue <= settings.epilogue
         return super().is_valid(settings) and is_fused and registers <= self.cpu.vector_registers
@@ -189,7 +195,7 @@ class CpuContractionSpace(ContractionSpace):
             """Multiplications for each load, where a vector costs two, over the rows that are real."""
             vectors = tile.columns // self.lanes
             products = tile.rows * vectors
-            if back_end == "dots" and "i8mm" in self.cpu.dot_products and tile.rows % 2:
+            if back_end == "dots" and self.has_squares and tile.rows % 2:
                 return 0
             return (
                 used_share(self.sides[1], tile.rows) * products / (products + (tile.rows + 2 * vectors) / 2)

@@ -16,11 +16,14 @@ struct DotTiling {
 #else
   static constexpr int GROUP = 4 / sizeof(T);
 #endif
+  static constexpr bool HAS_SQUARES = LANES == 4 && ROWS % 2 == 0 && (false
 #if defined(__ARM_FEATURE_MATMUL_INT8)
-  static constexpr bool HAS_SQUARES = GROUP == 4 && LANES == 4 && ROWS % 2 == 0;
-#else
-  static constexpr bool HAS_SQUARES = false;
+      || sizeof(T) == 1
 #endif
+#if defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+      || sizeof(T) == 2
+#endif
+  );
   // VNNI takes the right operand as unsigned, so 128 is added to it, and each row's sums start that much lower.
   static constexpr bool IS_BIASED = GROUP == 4 && BYTE_DOT == 'u';
   static constexpr int width = LANES, rows = ROWS, vectors = VECTORS, columns = VECTORS * LANES, depth = DEPTH / 2 * 2;
@@ -124,7 +127,7 @@ inline void pack_dot_columns(int* to, const typename Tile::Element* from, Stride
     }
 }
 
-// A tile of ROWS x VECTORS vectors of sums. With i8mm, each vector is a square of two rows and two columns.
+// A tile of ROWS x VECTORS vectors of sums. With smmla or bfmmla, each vector is a square of two rows and two columns.
 template <class Tile, int VECTORS>
 KW_INLINE void dot_tile(typename Tile::Sums (&sums)[Tile::rows][VECTORS], const int* left, const int* right, int64_t words) {
   using Words = typename Tile::Words;
@@ -143,8 +146,10 @@ KW_INLINE void dot_tile(typename Tile::Sums (&sums)[Tile::rows][VECTORS], const 
 #pragma GCC unroll 16
       for (int v = 0; v < STEP * VECTORS; ++v) {
         auto& sum = sums[i + v / VECTORS][v % VECTORS];
-#if defined(__ARM_FEATURE_MATMUL_INT8)
-        if constexpr (Tile::HAS_SQUARES) asm("smmla %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(factor), "w"(across[v / VECTORS][v % VECTORS]));
+#if defined(__aarch64__)
+        const Words other = across[v / VECTORS][v % VECTORS];
+        if constexpr (Tile::HAS_SQUARES && Tile::GROUP == 4) asm("smmla %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(factor), "w"(other));
+        else if constexpr (Tile::HAS_SQUARES) asm("bfmmla %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(factor), "w"(other));
         else
 #endif
         sum = Tile::dot(sum, factor, across[0][v]);
@@ -156,7 +161,8 @@ KW_INLINE void dot_tile(typename Tile::Sums (&sums)[Tile::rows][VECTORS], const 
     for (int i = 0; i < Tile::rows; i += 2)
       for (int v = 0; v < VECTORS; ++v) {
         const Pairs first = bit_cast<Pairs>(sums[i][v]), second = bit_cast<Pairs>(sums[i + 1][v]);
-        sums[i][v] = bit_cast<Words>(zipped<0>(first, second)), sums[i + 1][v] = bit_cast<Words>(zipped<1>(first, second));
+        sums[i][v] = bit_cast<typename Tile::Sums>(zipped<0>(first, second));
+        sums[i + 1][v] = bit_cast<typename Tile::Sums>(zipped<1>(first, second));
       }
   }
 }
