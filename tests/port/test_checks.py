@@ -80,7 +80,7 @@ def test_an_extension_on_the_stable_abi(tmp_path):
 
 
 def test_sums_by_atomics_are_compared_in_one_order(tmp_path):
-    assert "in ascending order" in port(tmp_path, "atomics.cu").json["proof"][-1]["message"]
+    assert "in the same order" in port(tmp_path, "atomics.cu").json["proof"][-1]["message"]
     assert port(tmp_path, "atomics.cu", "-D", "BROKEN").json["status"] == "compiled"
 
 

@@ -26,7 +26,7 @@ ONE = 0x3F800000
         (lambda order: [[order, 1, 2, 3]], lambda order: [[order or 9, 1, 2, 3]], True),
         # A word that depends on the order is still checked.
         (lambda order: [[order, 1, 2, 3]], lambda order: [[9, 1, 2, 3]], None),
-        (lambda order: [[order, 1, 2, 3]], lambda order: [[1, 1, 2, 3]], None),
+        (lambda order: [[order, 1, 2, 3]], lambda order: [[order, 1, 2, 3 if order else 4]], None),
         (lambda order: [[order], [5]], lambda order: [[order], [5 if order else 6]], False),
         (lambda order: [[1], [2]], lambda order: [[2], [1]], False),
         (lambda order: [[1]], lambda order: [[1], [1]], False),

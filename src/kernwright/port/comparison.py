@@ -15,7 +15,7 @@ from kernwright.port.records import Step
 from kernwright.targets.commands import Completed
 
 _PRINTED_ERROR = 1e-4
-_IN_ORDER = ", with threads in ascending order and in descending order: the original's depend on that order"
+_IN_ORDER = ", with the threads of both in the same order: the original's depend on that order"
 _UNSTEADY = (
     "The original's results change from run to run, or with the order of threads, and the port's differ."
 )
@@ -90,14 +90,26 @@ def compare(
         if "count" not in unsteady and (steady := [differing[at] for at in differing if at not in unsteady]):
             return Step(name, False, steady[0])
         for order in orders:
-            if any(run.status or run.timed_out for run in (original(order), port(order))):
-                return Step(name, None, f"{_UNSTEADY} One of them fails in another order.")
-            if differing := differences(original(order), port(order)):
-                return Step(name, None, f"{_UNSTEADY} {next(iter(differing.values()))}")
+            runs = original(order), port(order)
+            if not any(run.status or run.timed_out for run in runs) and not differences(*runs):
+                break
+        else:
+            return Step(name, None, f"{_UNSTEADY} {next(iter(differing.values()))}")
+        sides = [results(run) for run in (port(SHUFFLED), first, *map(original, orders))]
+        if any(map(_differs_where_steady, *sides)):
+            return Step(name, None, f"{_UNSTEADY} So do some that no order changes in the original.")
         agreement += _IN_ORDER
     if not wanted:
         return Step(name, True, f"{_SAME_OUTPUT} Their kernels write to no memory.")
     return Step(name, True, f"{_SAME_OUTPUT} {agreement}.")
+
+
+def _differs_where_steady(port: WrittenBuffer, *originals: WrittenBuffer) -> bool:
+    """In a word that all of the original's runs agree on."""
+    if len({len(each.data) for each in (port, *originals)}) > 1:
+        return False
+    got, *runs = (np.frombuffer(each.data, np.uint32, len(each.data) // 4) for each in (port, *originals))
+    return bool(((np.stack(runs) == runs[0]).all(0) & (got != runs[0])).any())
 
 
 def _result_message(place: int, a: WrittenBuffer, b: WrittenBuffer) -> str:
