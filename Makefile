@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test lint
 
-demo: $(VENV)/installed
-	$(BIN)/kernwright build examples/softmax.py --dims M=4096,N=4096 --out-dir cases/softmax
+demo: $(VENV)/usable
+	$(BIN)/kernwright build examples/attention.py
+	$(BIN)/kernwright report cases/attention
 
 test: $(VENV)/installed
 	$(BIN)/pytest -n auto --dist worksteal
@@ -16,7 +17,12 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+$(VENV)/usable: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --editable .
+	touch $@
+
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable ".[dev]"
-	touch $@
+	touch $@ $(VENV)/usable

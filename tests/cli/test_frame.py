@@ -1,10 +1,17 @@
 import json
+import re
+import shlex
 import subprocess
 import sys
+import time
 
 import pytest
+import typer
 from commands import kernwright
 from references import write_reference
+
+from kernwright.cli import application, frame
+from kernwright.cli.operations import operations
 
 
 def test_help_imports_nothing_heavy():
@@ -54,3 +61,22 @@ def test_what_the_users_code_prints_stays_out_of_the_document(tmp_path, capfd):
 def test_a_files_text_does_not_drive_the_terminal(tmp_path):
     finished = kernwright("inspect", "--ref", write_reference(tmp_path, "x = = '\x1b[2J'"))
     assert ("\x1b" in finished.stderr, "\\x1b[2J" in finished.stderr) == (False, True)
+
+
+@pytest.mark.parametrize("path", [*(" ".join(each.path) for each in operations()), "mcp"])
+def test_each_commands_help_has_an_example_that_parses(path):
+    text = kernwright(*path.split(), "--help").stdout
+    (example,) = re.findall(r"Example:\n  kernwright (.*)", text)
+    command = typer.main.get_command(application())
+    for name in path.split():
+        command = command.commands[name]
+    assert not command.make_context("kernwright", shlex.split(example.removeprefix(path))).args
+    assert not re.search(r"<\w+>|<=x|\bNone\b", text)
+
+
+def test_a_long_step_keeps_showing_progress(monkeypatch, capsys):
+    monkeypatch.setattr(frame, "_HEARTBEAT_SECONDS", 0.02)
+    with frame._heartbeat():
+        frame.progress("Compiling")
+        time.sleep(0.3)
+    assert "still at it, after 0 s: Compiling" in capsys.readouterr().err

@@ -3,7 +3,7 @@
 NOT_RUN = {
     r"--on ssh://": "needs a remote host",
     r"KernelBench/|Samples/": "needs an outside checkout",
-    r"^make ": "sets up an environment, and then runs these tests or the command of docs/build.md",
+    r"^make ": "sets up an environment, and then runs these tests or the commands of the README",
     r"^python benchmarks/": "takes minutes",
     r"moe bench --plan": "its status depends on the times",
     r"moe tune .*qwen3": "needs a GPU, and takes minutes",

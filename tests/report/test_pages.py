@@ -116,7 +116,7 @@ KINDS = ["case", "baseline", "run", "port", "suite", "repro", "moe"]
 
 def test_a_case_has_its_verdict_first_and_its_own_figures(case):
     page, result = page_of(case), load(case / "result.json")
-    order = ["verdict", "roofline", "times", "ablation", "source", "environment"]
+    order = ["verdict", "roofline", "times", "kernels", "source", "environment"]
     assert [name for name in page.sections if name in order] == order
     times = result["timing_ms"]
     for figure in (words.duration(times["best"]), words.ratio(times["eager"] / times["best"]), "Passed"):
@@ -124,7 +124,7 @@ def test_a_case_has_its_verdict_first_and_its_own_figures(case):
     for timing in result["shapes"][0]["times"].values():
         assert words.duration(timing["median_ms"]) + words.share(timing["spread"]) in page.sections["times"]
     assert "Not measured: torch.compile" in page.sections["times"]
-    assert "Not measured" in page.sections["ablation"] and "edited" not in page.sections["verdict"]
+    assert "Not measured: ablation" in page.sections["verdict"] and "edited" not in page.sections["verdict"]
     assert (case / "ref_original.py").read_text() in page.sections["source"]
     assert result["environment"]["compiler"] in page.sections["environment"]
 
@@ -175,7 +175,9 @@ def test_what_failed_or_was_not_measured_says_so(case):
     page = page_of(case)
     assert "Passed in an emulator" in page.sections["verdict"] and "svg" not in page.tags
     assert page.sections["verdict"].count("not measured") == 3
-    assert all("Not measured" in page.sections[name] for name in ("roofline", "times", "ablation"))
+    assert "Not measured: roofline, times, ablation" in page.sections["verdict"]
+    assert page.sections.keys().isdisjoint({"roofline", "times", "ablation"})
+    assert page.text.count("which shows correctness and never a time") == 1
 
     failure = {"code": "out_of_bounds", "message": "It wrote past out.", "dims": {"M": 3}, "inputs": ""}
     edit(case / "result.json", baseline_correctness=check | {"passed": False, "failure": failure})
@@ -328,3 +330,19 @@ def test_figures():
         "1,234",
     ]
     assert words.ratio(math.inf) == "unbounded"
+
+
+def test_each_kernel_has_its_lines_its_time_and_its_place_on_the_roofline(tmp_path):
+    (tmp_path / "two.py").write_text("def reference(a, b):\n    c = a @ b\n    return c.softmax(0)\n")
+    flags = "--dims", "M=96,N=80,K=64", "--target", "cpu", "--threads", 1, "--budget", 0, "--no-libraries"
+    result = kernwright("build", tmp_path / "two.py", *flags, "--out-dir", tmp_path / "case", "--json").json
+    product, *rest = result["kernels"]
+    assert ([line["number"] for line in product["lines"]], product["work"]["flops"]) == (
+        [2],
+        2 * 96 * 80 * 64,
+    )
+    assert rest[-1]["lines"][0]["text"] == "return c.softmax(0)"
+    assert "kw_mark" not in (tmp_path / "case/best.cpp").read_text()
+    page = page_of(tmp_path / "case")
+    assert all(words.duration(each["ms"]) in page.sections["kernels"] for each in result["kernels"])
+    assert "c = a @ b" in page.sections["kernels"] and page.of_class("roof", "kernels")

@@ -15,6 +15,7 @@ NAMES = [
     "hygon-hip-baseline-generator",
     "hygon-hip-kernel-optimizer",
     "krnopt-cuda-domain-optimization",
+    "pytorch-to-kernel",
     "triton-cpu-kernel-engineer",
 ]
 

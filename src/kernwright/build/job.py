@@ -134,6 +134,7 @@ class Case:
             problem=problem_to_json(problem),
             call=self.call,
             training=self.training,
+            kernels=tuned.steps,
         )
 
 

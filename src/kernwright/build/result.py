@@ -9,7 +9,7 @@ from typing import Any, Literal
 from kernwright.judge.records import Dims, Timings, Verdict
 from kernwright.machine import Environment, Kind
 from kernwright.problem.abi import Parameter
-from kernwright.search.records import Ablation, SearchLog
+from kernwright.search.records import Ablation, KernelStep, SearchLog
 from kernwright.search.tuning import BASELINE, BEST, DEFAULT
 
 
@@ -112,6 +112,7 @@ class BuildResult:
     call: Mapping[str, Any]
     design: DesignResult | None = None
     training: BackwardResult | None = None
+    kernels: tuple[KernelStep, ...] = ()
 
 
 def medians(timings: Timings) -> dict[str, float | None]:

@@ -14,7 +14,7 @@ from kernwright.machine import Cpu, Target
 from kernwright.optimize.text import floor_text
 from kernwright.problem.abi import signature
 from kernwright.problem.expressions import to_python
-from kernwright.search.records import SearchLog
+from kernwright.search.records import KernelStep, SearchLog
 from kernwright.search.tuning import BASELINE, BEST, DEFAULT
 
 _MOST_STEPS = 6
@@ -29,6 +29,7 @@ def summary(case: Case) -> str:
         ],
         [line for name, verdict in _verdicts(case).items() for line in verdict_lines(name, verdict)],
         *(list(_times(case, timings)) for timings in tuned.timings),
+        list(_kernels(case.tuned.steps)),
         list(_training(case)),
         [*_schedule(case), *_search(tuned.search), *_ablations(case)],
         list(_remarks(case)),
@@ -113,6 +114,22 @@ def _times(case: Case, timings: Timings) -> Iterator[str]:
     yield from columns(rows, "<>>>>")
     if floor:
         yield f"  The floor is {floor_text(floor)}."
+
+
+def _kernels(steps: Sequence[KernelStep]) -> Iterator[str]:
+    longest = sorted(steps, key=lambda step: -(step.ms or 0))[:_MOST_STEPS]
+    rows = [
+        [
+            f"  {', '.join(step.names)}",
+            milliseconds(step.ms),
+            ", ".join(map(str, sorted({line.number for line in step.lines}))),
+        ]
+        for step in steps
+        if step.ms and step in longest
+    ]
+    if len(rows) > 1:
+        title = "Kernels" if len(rows) == len(steps) else f"The longest of {len(steps)} kernels"
+        yield from columns([[title, "ms", "from the lines"], *rows], "<><")
 
 
 def _training(case: Case) -> Iterator[str]:

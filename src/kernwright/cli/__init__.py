@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import typer
 
 from kernwright.cli.frame import run_app
+from kernwright.cli.help import Command, Group
 
-# Each is a module of this package, listed in the order of --help. It defines a `@command` function
-# of its own name, or a Typer group named `app`, and imports nothing heavy until that runs.
+# Each is a module of this package. It defines a `@command` function of its own name, or a Typer group named
+# `app`, and imports nothing heavy until that runs. `help.py` has its place in --help and its example.
 COMMANDS: tuple[str, ...] = (
     "build",
     "export",
@@ -42,15 +43,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def application(names: Sequence[str] = COMMANDS) -> typer.Typer:
-    app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+    app = typer.Typer(
+        cls=Group, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}
+    )
     app.callback()(_top)
     for name in names:
         module = importlib.import_module(f"{__name__}.{name}")
         if hasattr(module, "app"):
-            app.add_typer(module.app, name=name)
+            for each in module.app.registered_commands:
+                each.cls = Command
+            app.add_typer(module.app, name=name, cls=Group)
         else:
             function = getattr(module, name)
-            app.command(name, context_settings=getattr(function, "context_settings", None))(function)
+            app.command(name, cls=Command, context_settings=getattr(function, "context_settings", None))(
+                function
+            )
     return app
 
 

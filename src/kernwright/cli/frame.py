@@ -11,6 +11,8 @@ import io
 import os
 import re
 import sys
+import threading
+import time
 import traceback
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,6 +27,7 @@ from kernwright.files import json_text
 FORMAT = 1
 _INTERNAL_ERROR_STATUS = 70
 _INTERRUPTED_STATUS = 130
+_HEARTBEAT_SECONDS = 10
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 _OWN_FLAGS = {
@@ -32,6 +35,7 @@ _OWN_FLAGS = {
     "debug": Annotated[bool, typer.Option("--debug", hidden=True)],
 }
 progress_listeners: list[Callable[[str], None]] = []
+_latest: list[tuple[str, float]] = []
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ def command(function: Callable[..., Output]) -> Callable[..., None]:
             values[name] = group(
                 **{f.name: values.pop(f"{name}__{f.name}") for f in dataclasses.fields(group)}
             )
-        with _output_to_stderr():
+        with _output_to_stderr(), _heartbeat():
             output = function(**values)
         if as_json:
             sys.stdout.write(json_text({"format": FORMAT, **output.document}))
@@ -86,7 +90,31 @@ def _is_group(hint: object) -> bool:
     return isinstance(hint, type) and dataclasses.is_dataclass(hint)
 
 
+@contextlib.contextmanager
+def _heartbeat() -> Iterator[None]:
+    """Repeats the latest line of progress, with its age, for as long as no other comes."""
+    _latest.clear()
+    has_ended = threading.Event()
+
+    def beat() -> None:
+        while not has_ended.wait(_HEARTBEAT_SECONDS):
+            for message, since in _latest[-1:]:
+                if (seconds := time.monotonic() - since) >= _HEARTBEAT_SECONDS:
+                    print(
+                        f"  still at it, after {seconds:.0f} s: {_printable(message.strip())}",
+                        file=sys.stderr,
+                        flush=True,
+                    )
+
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+
+
 def progress(message: str) -> None:
+    _latest[:] = [(message.partition("\n")[0], time.monotonic())]
     print(_printable(message), file=sys.stderr, flush=True)
     for listener in progress_listeners:
         listener(message)

@@ -9,16 +9,18 @@ from pathlib import Path
 
 from kernwright import words
 from kernwright.baseline.results import Manifest, PreflightResult
-from kernwright.build.result import BuildResult
+from kernwright.build.result import BuildResult, PassResult
+from kernwright.build.training import passes_of
 from kernwright.case import folder as names
 from kernwright.case.changes import changes_since, tool_digest
 from kernwright.judge import records as judge
 from kernwright.optimize.results import BenchResult
 from kernwright.records import read_if_there, read_record
-from kernwright.report import evidence, races
+from kernwright.report import evidence, kernels, races
 from kernwright.report.page import (
     Badge,
     Block,
+    Cell,
     Facts,
     Heading,
     Notes,
@@ -52,7 +54,9 @@ def built_page(folder: Path) -> Page:
     timed = [r for s in result.shapes if (r := Race.of(s.dims, s.times, labels, s.floor))]
     emitted = [each for each in (result.triton, result.kernelbench) if each]
     checked = {source: check, result.baseline: result.baseline_correctness}
+    passes = passes_of(result.training)
     checked |= {each.source: each.correctness for each in emitted}
+    checked |= {each.source: each.correctness for each in passes}
     warnings = [*check.warnings, *result.warnings]
     if result.tool_sha256 != tool_digest():
         warnings.append("Another version of Kernwright built and checked this case.")
@@ -62,13 +66,19 @@ def built_page(folder: Path) -> Page:
     ]
     no_ablation = "`build` switches each method off when it has a --budget; `suite` never does."
     types = dict.fromkeys(tensor["dtype"] for tensor in result.problem["tensors"])
+    is_narrow = not types.keys().isdisjoint(("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"))
+    peak_name = " on tensor cores" * (
+        result.target != "cpu" and (is_narrow or check.precision in ("tf32", "tf32-matmul"))
+    )
     return Page(
         "Kernel",
         result.name,
         [evidence.machine_name(result.environment), words.dims(result.dims), ", ".join(types)],
         outdated(judged(checked, timed, warnings), changes_since(folder, vars(result))),
         [
-            *races.sections(timed, evidence.why_untimed(check)),
+            *races.sections(timed, evidence.why_untimed(check), peak_name),
+            kernels.section(result.kernels, timed[0].floor if timed else None, peak_name),
+            Section("Training", [_training(passes)]),
             evidence.ablation(found, no_ablation if timed else evidence.why_untimed(check)),
             Section("Schedule", [*_schedule(result), *_search(search)]),
             Section("Correctness", [*evidence.checks(checked), *_terms(result)]),
@@ -82,6 +92,7 @@ def built_page(folder: Path) -> Page:
                     listing(folder, source, "the tuned kernel", is_open=True),
                     listing(folder, result.baseline, "the baseline"),
                     *(listing(folder, each.source, "emitted beside it") for each in emitted),
+                    *(listing(folder, each.source, "for training") for each in passes),
                 ],
             ),
             evidence.environment_section(
@@ -129,6 +140,15 @@ def outdated(verdict: Verdict, changes: Sequence[str]) -> Verdict:
         return replace(verdict, warnings=[*changes, *verdict.warnings])
     detail = " ".join([*changes[1:], f"The results here are of the earlier files: {verdict.headline}"])
     return replace(verdict, badge=OUT_OF_DATE, headline=changes[0], detail=detail)
+
+
+def _training(passes: Sequence[PassResult]) -> Table:
+    rows: list[list[Cell]] = []
+    for each in passes:
+        ms, floor = each.timing_ms.get("best"), each.timing_ms.get("floor")
+        figures = [words.duration(ms), words.share(floor / ms)] if ms and floor else ["not measured", ""]
+        rows.append([each.source, Verbatim(", ".join(p.name for p in each.signature)), *figures])
+    return Table(["Kernel", "Parameters", "Time", "Of the floor's speed"], rows, (2, 3))
 
 
 def _signature(case: BuildResult | Manifest) -> Verbatim:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from kernwright.report.page import Page
+from kernwright.report.tidy import tidied
 from kernwright.templates import Templates
 
 # Controls, lone surrogates, and the marks that make text read in another order than it has.
@@ -20,4 +21,4 @@ _TEMPLATES = Templates(
 
 
 def html_of(page: Page) -> str:
-    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], _TEMPLATES.render("page.html", page=page))
+    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], _TEMPLATES.render("page.html", page=tidied(page)))

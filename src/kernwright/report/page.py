@@ -177,3 +177,5 @@ class Page:
     setting: Sequence[str]
     verdict: Verdict
     sections: Sequence[Section]
+    # In place of the sections that have nothing to show.
+    absent: Sequence[Missing] = ()

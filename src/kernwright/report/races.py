@@ -124,7 +124,7 @@ def doubts_about(races: Sequence[Race]) -> list[str]:
     return list(doubts(shares, [runner.spread or 0 for race in races for runner in race.runners]))
 
 
-def sections(races: Sequence[Race], why_absent: str) -> list[Section]:
+def sections(races: Sequence[Race], why_absent: str, peak_name: str = "") -> list[Section]:
     def over_shapes(blocks: Sequence[Sequence[Block]]) -> list[Block]:
         headed = ([Heading(words.dims(race.dims))] * (len(races) > 1) for race in races)
         return [block for head, own in zip(headed, blocks, strict=True) for block in (*head, *own)]
@@ -133,7 +133,10 @@ def sections(races: Sequence[Race], why_absent: str) -> list[Section]:
     untimed = [name for name in PEERS.values() if not any(r.label == name for x in races for r in x.runners)]
     times += [Missing(f"{' and '.join(untimed)}.")] if times and untimed else []
     return [
-        Section("Roofline", over_shapes([list(_roofline(race)) for race in races]) or [Missing(why_absent)]),
+        Section(
+            "Roofline",
+            over_shapes([list(_roofline(race, peak_name)) for race in races]) or [Missing(why_absent)],
+        ),
         Section("Times", times or [Missing(why_absent)]),
     ]
 
@@ -180,7 +183,7 @@ class Roof:
         return self.flops / self.moved_bytes
 
 
-def _roofline(race: Race) -> Iterator[Block]:
+def _roofline(race: Race, peak_name: str) -> Iterator[Block]:
     if not race.floor:
         yield Missing("These results do not hold the machine's bandwidth and peak.")
         return
@@ -210,7 +213,7 @@ def _roofline(race: Race) -> Iterator[Block]:
             charts.Point(roof.intensity, rate / 1e9, r.tone, words.metric(rate, "FLOP/s"), r.label)
             for r, rate in rates
         ],
-        (words.metric(roof.bandwidth, "B/s"), words.metric(roof.peak, "FLOP/s")),
+        (words.metric(roof.bandwidth, "B/s"), words.metric(roof.peak, "FLOP/s") + peak_name),
         ("FLOP per byte", "GFLOP/s"),
         Facts(pairs),
         "Both roofs were measured in the same run, the bandwidth on as many bytes. Every dot is credited "

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from kernwright.errors import SourceLine
+from kernwright.judge.records import Work
+
 
 @dataclass(frozen=True)
 class Ablation:
@@ -36,3 +39,13 @@ class SearchLog:
     converged: bool = False
     promotions: list[Promotion] = field(default_factory=list)
     rejections: list[Rejection] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class KernelStep:
+    """One kernel, or the several of a loop on the host. `work` counts the FLOPs of matmuls only."""
+
+    names: tuple[str, ...]
+    lines: tuple[SourceLine, ...]
+    work: Work
+    ms: float | None

@@ -21,7 +21,8 @@ from kernwright.judge.records import describe_dims
 from kernwright.machine import Target
 from kernwright.search.climb import MOST_CONTESTANTS, Search
 from kernwright.search.gate import Gate
-from kernwright.search.records import Ablation, SearchLog
+from kernwright.search.records import Ablation, KernelStep, SearchLog
+from kernwright.search.steps import kernel_steps
 from kernwright.search.subject import Subject
 from kernwright.search.workshop import Source, Workshop
 
@@ -70,6 +71,7 @@ class Tuned:
     rewrites: tuple[str, ...] = ()
     # The steps that a matmul runs as its epilogue. Their knobs do nothing.
     epilogues: frozenset[str] = frozenset()
+    steps: tuple[KernelStep, ...] = ()
 
     @property
     def failure(self) -> Failure | None:
@@ -131,13 +133,19 @@ class _Tuning:
             tuned = self._searched(tuned) if effort.budget else tuned
             if effort.is_timed:
                 tuned = self._timed(tuned, baseline if times_baseline else None)
+        whole_ms = tuned.timings[0].median_ms(BEST) if tuned.timings and effort.ablates else None
+        steps = (
+            kernel_steps(workshop, tuned.schedule, self.judge, whole_ms, self.progress)
+            if effort.is_timed
+            else ()
+        )
         self.notes += workshop.plan.notes
         notes, warnings = (tuple(dict.fromkeys(texts)) for texts in (self.notes, self.warnings))
         rewrites = workshop.plan.rewrites(tuned.schedule)
         own = {step.name for step in workshop.plan.program_for(tuned.schedule).steps}
         epilogues = frozenset(workshop.plan.spaces.keys() - own)
         return dataclasses.replace(
-            tuned, notes=notes, warnings=warnings, rewrites=rewrites, epilogues=epilogues
+            tuned, notes=notes, warnings=warnings, rewrites=rewrites, epilogues=epilogues, steps=steps
         )
 
     def _check_default(self) -> Verdict:

@@ -83,6 +83,11 @@ class Workshop:
         """Schedules that print the same text get the same `Source`."""
         return self._start(self.tuned_name, self.tuned_text(schedule, self.tuned_name))
 
+    def marked(self, schedule: Schedule, times_file: Path) -> Source:
+        """A copy of the tuned source that times its steps."""
+        command = self.command(schedule, self.tuned_name)
+        return self._start(self.tuned_name, emit.tuned(self.plan, schedule, command, str(times_file)))
+
     def baseline(self) -> Source:
         return self._start(self.baseline_name, self.baseline_text(self.baseline_name))
 

@@ -32,8 +32,9 @@ def baseline(graph: Graph, target: Target, command: Sequence[str]) -> str:
     return assemble(context, partial(step_routine, context), command)
 
 
-def tuned(plan: Plan, schedule: Schedule, command: Sequence[str]) -> str:
-    context = Context(plan.program_for(schedule), plan.target)
+def tuned(plan: Plan, schedule: Schedule, command: Sequence[str], times_file: str = "") -> str:
+    """With a `times_file`, each call appends to it a line with the milliseconds of each outermost step."""
+    context = Context(plan.program_for(schedule), plan.target, times_file)
     completed = plan.completed(schedule, context.program)
     return assemble(context, partial(step_routine, context), command, completed, plan.rewrites(schedule))
 

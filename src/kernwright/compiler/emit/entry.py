@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -179,7 +180,10 @@ def _calls(context: Context, code: Lines, routines: Sequence[Routine], layout: s
     passed |= {context.inner[name]: context.inner[name] for name in program.counters}
     wide = IndexPrinter({name: f"int64_t({name})" for name in program.problem.dims})
     loops: list[ExitStack] = []
+    marks = (f"kw_mark({number}, stream);" for number in itertools.count())
     for step, routine in zip(program.steps, routines, strict=True):
+        if context.times_file and not loops:
+            code.add(next(marks))
         if isinstance(step, Boundary):
             name, trips = context.inner[step.counter.name], wide.code(step.counter.trips)
             if step.is_start:
@@ -194,4 +198,6 @@ def _calls(context: Context, code: Lines, routines: Sequence[Routine], layout: s
             if routine.can_fail
             else f"{invocation};"
         )
+    if context.times_file:
+        code.add(next(marks))
     code.add("return kw::Status::OK;")

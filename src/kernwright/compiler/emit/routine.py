@@ -82,6 +82,8 @@ class Routine:
 class Context:
     program: Program
     target: Target
+    # For a copy of the source that times its steps: where it writes the times.
+    times_file: str = ""
 
     @property
     def problem(self) -> Problem:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from kernwright.compiler.emit.code import LINE_WIDTH, Lines, comment_text
 from kernwright.compiler.emit.entry import condition_code, entry_points, stated_conditions
+from kernwright.compiler.emit.marks import mark_function
 from kernwright.compiler.emit.prelude import helpers_for
 from kernwright.compiler.emit.routine import Context, Routine, element_type
 from kernwright.compiler.emit.scalars import literal
@@ -45,6 +46,7 @@ def assemble(
     parts = [
         *_tables(context),
         *(routine.definition for routine in routines if routine.definition),
+        *([mark_function(context)] if context.times_file else []),
         entry_points(context, routines),
     ]
     body = "\n\n".join(parts)
