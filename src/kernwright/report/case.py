@@ -106,9 +106,11 @@ def judged(checked: dict[str, judge.Verdict], timed: Sequence[Race], warnings: S
     """The first kernel is the subject, but any wrong one fails the case."""
     name, check = next(iter(checked.items()))
     figures = [*races.figures(timed), evidence.error_figure(check)]
-    # `build` warns of a wide spread itself.
-    has_warned = any("spread" in warning for warning in warnings)
-    warnings = [*warnings, *(d for d in races.doubts_about(timed) if not (has_warned and "spread" in d))]
+    # `build` has words of its own for both doubts.
+    known = [
+        word for own, word in (("spread", "spread"), ("is faster than", "floor")) if own in " ".join(warnings)
+    ]
+    warnings = [*warnings, *(d for d in races.doubts_about(timed) if not any(word in d for word in known))]
     for culprit, each in checked.items():
         if failure := each.failure:
             headline = f"{culprit} failed its check: {failure.code.replace('_', ' ')}."

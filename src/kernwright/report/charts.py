@@ -113,7 +113,7 @@ def time_bars(
     factor, unit = words.time_unit(max(longest, floor_ms or 0))
 
     def tick_text(ms: float) -> str:
-        return f"{ms * factor:g}" + f" {unit}" * (ms == axis.high)
+        return f"{ms * factor:g}" + f" {unit}" * math.isclose(ms, axis.high)
 
     return bars(heads, rows, axis, tick_text, caption, {"floor": floor_ms} if floor_ms else None)
 
@@ -160,7 +160,7 @@ def roofline(
     return Roofline(
         [(across.at(x), round(100 - up.at(y), 2)) for x, y in corners],
         roof_labels,
-        _with_labels_apart(dots),
+        _with_labels_apart(dots, 100 - up.at(peak)),
         [Tick(across.at(value), _power_text(value)) for value in across.ticks],
         [Tick(round(100 - up.at(value), 2), _power_text(value)) for value in up.ticks],
         axes,
@@ -173,8 +173,9 @@ def _power_text(value: float) -> str:
     return f"{value:g}" if value < 1000 else f"{value / 1e3:g}k" if value < 1e6 else f"{value / 1e6:g}M"
 
 
-def _with_labels_apart(dots: Sequence[Dot]) -> list[Dot]:
-    placed, lowest = [], -math.inf
+def _with_labels_apart(dots: Sequence[Dot], roof_y: float) -> list[Dot]:
+    """From each other, and from the flat part of the roof."""
+    placed, lowest = [], roof_y - _LABEL_GAP / 2
     for dot in sorted(dots, key=lambda dot: dot.y):
         if dot.label:
             lowest = max(dot.y, lowest + _LABEL_GAP)

@@ -38,7 +38,7 @@ def _lines(steps: Sequence[KernelStep], labels: Sequence[str]) -> Iterator[Block
     ]
     if rows:
         yield Text(f"The reference became {words.count(len(steps), 'kernel')}.")
-        yield Table(["Line", "Reference", "Kernel"], rows, (0,))
+        yield Table(["Line", "Reference", "Kernel"], rows)
 
 
 def _times(timed: Sequence[tuple[str, KernelStep, float]], floor: Floor | None) -> Block:
