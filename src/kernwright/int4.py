@@ -1,0 +1,96 @@
+"""Repack the 4-bit weights of an AWQ or GPTQ checkpoint, once, into the layout that kernels read fastest.
+
+There, each output's codes lie together. `linear` gives exactly the weights that the checkpoint stands for.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from kernwright.errors import BadInput
+
+__all__ = ["Weights", "from_awq", "from_gptq", "linear"]
+
+_SHIFTS = (0, 4, 8, 12, 16, 20, 24, 28)
+_AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
+
+
+class Weights(NamedTuple):
+    """`codes` is int32 [N, K / 8], lowest nibble first. `scales` and `zeros` are [N, groups].
+
+    `order` is the input that each column multiplies, where the columns were sorted by their groups.
+    """
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+    zeros: torch.Tensor
+    order: torch.Tensor | None = None
+
+
+def linear(
+    x: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    zeros: torch.Tensor,
+    order: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The reference to compile."""
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=codes.device)
+    groups = ((codes[..., None] >> shifts) & 15).view(*scales.shape, -1).to(scales.dtype)
+    weights = ((groups - zeros[..., None]) * scales[..., None]).flatten(1)
+    return (x if order is None else x[..., order]) @ weights.to(x.dtype).t()
+
+
+def from_awq(qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor) -> Weights:
+    """Of AWQ's GEMM format: int32 [K, N / 8], int32 [groups, N / 8], and [groups, N]."""
+    return _packed(_nibbles(qweight, _AWQ_SHIFTS).t(), _nibbles(qzeros, _AWQ_SHIFTS), scales, None)
+
+
+def from_gptq(
+    qweight: torch.Tensor,
+    qzeros: torch.Tensor,
+    scales: torch.Tensor,
+    g_idx: torch.Tensor | None = None,
+    *,
+    zero_offset: int = 1,
+) -> Weights:
+    """Of int32 [K / 8, N], int32 [groups, N / 8], [groups, N], and each input's group.
+
+    The format `gptq` stores each zero point less one. For `gptq_v2`, `zero_offset` is 0.
+    """
+    codes, zeros = _nibbles(qweight.t(), _SHIFTS), _nibbles(qzeros, _SHIFTS) + zero_offset
+    if g_idx is None:
+        return _packed(codes, zeros, scales, None)
+    groups, order = g_idx.long().sort(stable=True)
+    inputs = torch.arange(codes.shape[1], device=g_idx.device)
+    if not torch.equal(groups, inputs * len(scales) // len(inputs)):
+        raise BadInput(
+            f"g_idx does not deal {len(inputs)} inputs out evenly to {len(scales)} groups.",
+            "Write this layer's dequantization in PyTorch, and compile that.",
+        )
+    return _packed(codes[:, order], zeros, scales, None if torch.equal(order, inputs) else order)
+
+
+def _nibbles(words: torch.Tensor, shifts: tuple[int, ...]) -> torch.Tensor:
+    if words.dtype is not torch.int32 or words.dim() != 2:
+        raise BadInput(
+            f"Packed weights are int32 matrices, and this is {words.dtype} {list(words.shape)}.",
+            "Pass the checkpoint's qweight, qzeros and scales, in that order.",
+        )
+    return torch.stack([(words >> shift & 15).to(torch.uint8) for shift in shifts], -1).flatten(1)
+
+
+def _packed(
+    codes: torch.Tensor, zeros: torch.Tensor, scales: torch.Tensor, order: torch.Tensor | None
+) -> Weights:
+    outputs, inputs = codes.shape
+    if zeros.shape != scales.shape or scales.shape[1] != outputs or inputs % 8 or inputs % len(scales):
+        raise BadInput(
+            f"The scales {list(scales.shape)} and zero points {list(zeros.shape)} are not those of equal groups "
+            f"of {inputs} inputs and {outputs} outputs.",
+            "Check that the checkpoint has 4 bits, and whether it is AWQ's or GPTQ's.",
+        )
+    words = (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32)
+    return Weights(words, scales.t().contiguous(), zeros.t().to(scales.dtype).contiguous(), order)
