@@ -110,6 +110,15 @@ def _marked(source: Input, number: int) -> str:
 def _preprocessed(texts: tuple[str, ...], defines: tuple[str, ...]) -> str:
     """An error, such as a condition on a macro of a header that was left out, does not stop it."""
     compiler = host_compiler()
-    flags = ["-E", "-w", "-std=gnu++17", "-imacros", "limits.h", *(f"-D{define}" for define in defines)]
+    flags = [
+        "-E",
+        "-w",
+        "-std=gnu++17",
+        "-imacros",
+        "limits.h",
+        "-imacros",
+        "cstddef",
+        *(f"-D{define}" for define in defines),
+    ]
     files = {f"{number}.cpp": text.encode(errors="surrogateescape") for number, text in enumerate(texts)}
     return compiler.execute(Command((*compiler.program, *flags, "0.cpp"), files)).stdout
