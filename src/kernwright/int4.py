@@ -88,8 +88,8 @@ def _packed(
     outputs, inputs = codes.shape
     if zeros.shape != scales.shape or scales.shape[1] != outputs or inputs % 8 or inputs % len(scales):
         raise BadInput(
-            f"The scales {list(scales.shape)} and zero points {list(zeros.shape)} are not those of equal groups "
-            f"of {inputs} inputs and {outputs} outputs.",
+            f"The scales {list(scales.shape)} and zero points {list(zeros.shape)} are not those of "
+            f"equal groups of {inputs} inputs and {outputs} outputs.",
             "Check that the checkpoint has 4 bits, and whether it is AWQ's or GPTQ's.",
         )
     words = (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32)
