@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# The release that the tests have, so that `make test` need not fetch another.
+TORCH := $(shell grep -o "torch==[0-9.]*" pyproject.toml)
 
 .PHONY: demo test lint
 
@@ -19,7 +21,7 @@ lint: $(VENV)/installed
 
 $(VENV)/usable: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable .
+	$(BIN)/pip install --editable . $(TORCH)
 	touch $@
 
 $(VENV)/installed: pyproject.toml

@@ -36,6 +36,9 @@ leaf = x.clone().requires_grad_()
 with pytest.raises(RuntimeError, match="second derivative"):
     (first * leaf).sum().backward()
 
+with pytest.raises(RuntimeError, match="forward-mode"):
+    torch.func.jvp(lambda x: my_ops.norm(x, weight), (x,), (x,))
+
 slots, rows = torch.tensor([4, 0, 2]), torch.randn(3, 10)
 ours, theirs = torch.zeros(5, 6).T, torch.zeros(6, 5)
 assert_close((my_ops.store(ours, slots, rows), ours), (store(theirs, slots, rows), theirs))

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 from commands import kernwright
-from suite.ray_cluster import ray_cluster
+from compiling import IN_A_CAMPAIGN
+from suite.ray_cluster import SETTINGS, ray_cluster
+from suite.ray_hosts import inside, ip, ray_hosts
 
 from kernwright.case import CaseFolder
 from kernwright.problem.options import ProblemOptions
@@ -31,6 +33,18 @@ if not mark.exists():
     time.sleep(600)
 def reference(x):
     return x.relu()
+"""
+
+
+# On the host whose network has a mark, it says so and waits.
+STALLING = """
+import os, pathlib, time
+mark = pathlib.Path({marks!r}, str(os.stat("/proc/self/ns/net").st_ino))
+if mark.exists():
+    mark.write_text("here")
+    time.sleep(600)
+def reference(x):
+    return {body}
 """
 
 
@@ -94,6 +108,55 @@ def test_a_cluster_loses_a_node_and_a_worker_but_no_problem_and_resumes(tmp_path
 
     assert again.returncode == 0 and "Building" not in again.stderr
     assert json.loads(again.stdout)["problems"] == suite["problems"][:3]
+
+
+@IN_A_CAMPAIGN
+@pytest.mark.needs("ip", "nsenter", "unshare")
+@pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")
+def test_one_of_three_hosts_falls_silent_and_no_verdict_changes(tmp_path):
+    pytest.importorskip("ray")
+    refs, marks = tmp_path / "refs", tmp_path / "marks"
+    refs.mkdir()
+    marks.mkdir()
+    bodies = ["x.relu()", "x.softmax(0)", "x.cumsum(0)", "x.mode()[0]", "x.amax()", "x.sin()"]
+    for number, body in enumerate(bodies):
+        (refs / f"{number}.py").write_text(STALLING.format(marks=str(marks), body=body))
+    flags = "--dims", "N=512", "--target", "cpu", "--skip-baselines", "--check-only", "--json"
+    with ray_hosts(3, SETTINGS) as (address, environment, (head, _, victim)):
+        network = Path(f"/proc/{victim.pid}/ns/net").stat().st_ino
+        (marks / str(network)).touch()
+        suite = (
+            sys.executable,
+            "-m",
+            "kernwright",
+            "suite",
+            refs,
+            "--ray",
+            address,
+            "--out-dir",
+            tmp_path / "out",
+        )
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": environment}
+        with subprocess.Popen(inside(head, *suite, *flags), **pipes) as driver:
+            try:
+                while not (marks / str(network)).read_text():
+                    assert driver.poll() is None, driver.communicate()
+                    time.sleep(0.1)
+                # With its cable out, no connection is even reset.
+                ip(head, "link set to2 down")
+                os.killpg(victim.pid, signal.SIGKILL)
+                stdout, stderr = driver.communicate(timeout=500)
+            finally:
+                driver.kill()
+    here = kernwright("suite", refs, "--out-dir", tmp_path / "here", *flags).json
+    there = json.loads(stdout)
+    assert "Lost " in stderr
+    assert [(p["name"], p["status"]) for p in there["problems"]] == [
+        (p["name"], p["status"]) for p in here["problems"]
+    ]
+    assert [p["status"] for p in there["problems"]].count("passed") == 5
+    assert len(there["machines"]) == 2
+    assert len(list(tmp_path.glob("out/*/best.cpp"))) == 5
 
 
 def test_a_device_is_one_gpu_or_a_whole_node():

@@ -248,7 +248,6 @@ def baseline_page(folder: Path) -> Page:
         verdict,
         [
             *races.sections(timed, evidence.why_untimed(check)),
-            evidence.ablation((), "A baseline has no method to switch off."),
             Section("Correctness", [*evidence.checks({kernel: check}), *command, *_terms(manifest)]),
             Section(
                 "Source",

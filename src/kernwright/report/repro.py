@@ -117,7 +117,8 @@ def _rows(variant: str, ratios: Sequence[Ratio], tone: Tone, note: str) -> Itera
         yield charts.Row("", None, ["not measured", ""], group=f"{variant}: {note}")
     for number, each in enumerate(ratios):
         measured, (low, high) = each.measured, each.interval
-        figures = [words.ratio(measured), "exact" if low == high else f"{low:.2f} to {high:.2f}"]
+        interval = f"{low:.2f} to {high:.2f}" if high < float("inf") else "unbounded"
+        figures = [words.ratio(measured), "exact" if low == high else interval]
         group = "" if number else f"{variant}: {note}"
         yield charts.Row(words.dims(each.dims), measured, figures, tone, whisker=(low, high), group=group)
 
