@@ -141,7 +141,9 @@ def measure(name, phase, device, backends, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=MODELS, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--models", nargs="+", help="; ".join(f"{k}: {' '.join(v)}" for k, v in MODELS.items()))
+    parser.add_argument(
+        "--models", nargs="+", help="; ".join(f"{k}: {' '.join(v)}" for k, v in MODELS.items())
+    )
     parser.add_argument("--phases", nargs="+", choices=PHASES, default=PHASES)
     parser.add_argument("--rounds", type=int, default=7, help="timed turns of each, interleaved; at least 2")
     parser.add_argument("--no-inductor", action="store_true")

@@ -75,6 +75,27 @@ class BoundKernel:
                 return f"{scalar.name} is {arguments[scalar.name]}, and the kernel takes only {scalar.value}."
         return None
 
+    def failure(self, status: int, dims: Mapping[str, Any]) -> Error:
+        problem = self.problem
+        if status == abi.Status.BAD_INDEX:
+            bounds = [
+                f"{t.name} {verb} {evaluate(bound, dims)} elements"
+                for t in problem.tensors
+                for verb, bound in (("indexes", t.index_bound), ("slices", t.length_bound))
+                if bound is not None
+            ]
+            cause = f"An index is out of range in {problem.name}{': ' if bounds else ''}{', '.join(bounds)}."
+            return IndexOutOfRange(cause, "Tensors that it writes in place may be partly written.")
+        if status == abi.Status.BAD_VALUE:
+            cause = f"In {problem.name}, {', or '.join(problem.value_errors)}."
+            return BadValue(cause, "Tensors that it writes in place may be partly written.")
+        if status == abi.Status.BAD_DIMS:
+            return BadInput(f"The kernel of {problem.name} refused these dims.", "See the top of its source.")
+        return CheckFailed(
+            f"A launch or a library call failed in {problem.name}.",
+            "An earlier fault on the device, such as an index out of range, also shows here.",
+        )
+
 
 class Launch:
     """A kernel at one set of dims, for calls whose values come in one order.
@@ -101,7 +122,7 @@ class Launch:
             if tensor.is_given or (tensor.is_seed and tensor.name in places)
         ]
         self._seeds = [position[t.name] for t in problem.tensors if t.is_seed and t.name not in places]
-        self._kernel, self._device, self._result = kernel, device, result
+        self._kernel, self._device, self._dims, self._result = kernel, device, dims, result
         self._gpu = None if device.type == "cpu" else device.index
         self._solve_ex = getattr(kernel.library, abi.exact_entry(problem))
         self._workspace_bytes = kernel.library.solve_workspace_bytes(*dims.values())
@@ -178,7 +199,7 @@ class Launch:
                 with torch.cuda.device(gpu):
                     status = self._solve_ex(*passed)
         if status:
-            raise self._failure(status)
+            raise self._kernel.failure(status, self._dims)
         return results
 
     def _assembled(self, values: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
@@ -227,28 +248,6 @@ class Launch:
             is_same = all(is_same_view(tensors[first], tensors[other]) for first, other in pairs)
             raise Aliased(ordered[0], tuple(pairs) if is_same else ())
         return {first for first, _ in pairs}
-
-    def _failure(self, status: int) -> Error:
-        problem = self._kernel.problem
-        if status == abi.Status.BAD_INDEX:
-            dims = dict(zip((p.name for p in self._kernel.parameters), self._constants, strict=False))
-            bounds = [
-                f"{t.name} {verb} {evaluate(bound, {n: dims[n] for n in problem.dims})} elements"
-                for t in problem.tensors
-                for verb, bound in (("indexes", t.index_bound), ("slices", t.length_bound))
-                if bound is not None
-            ]
-            cause = f"An index is out of range in {problem.name}{': ' if bounds else ''}{', '.join(bounds)}."
-            return IndexOutOfRange(cause, "Tensors that it writes in place may be partly written.")
-        if status == abi.Status.BAD_VALUE:
-            cause = f"In {problem.name}, {', or '.join(problem.value_errors)}."
-            return BadValue(cause, "Tensors that it writes in place may be partly written.")
-        if status == abi.Status.BAD_DIMS:
-            return BadInput(f"The kernel of {problem.name} refused these dims.", "See the top of its source.")
-        return CheckFailed(
-            f"A launch or a library call failed in {problem.name}.",
-            "An earlier fault on the device, such as an index out of range, also shows here.",
-        )
 
 
 class ByName:

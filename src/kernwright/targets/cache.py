@@ -79,6 +79,9 @@ class Cache:
             ) from error
         return entry
 
+    def has(self, key: str) -> bool:
+        return _is_intact(self.folder / "entries" / key)
+
     def _lock(self, key: str) -> FileLock:
         # A lock file cannot be removed safely, so keys share a bounded number of them.
         (self.folder / "locks").mkdir(parents=True, exist_ok=True)

@@ -20,9 +20,10 @@ from kernwright.compiler.frontend import trace
 from kernwright.compiler.ir import graph as nodes
 from kernwright.compiler.ir.graph import Graph
 from kernwright.errors import BadInput, Error
+from kernwright.integrations.backend import workers
 from kernwright.integrations.backend.options import Options
-from kernwright.integrations.backend.placement import Reason
-from kernwright.integrations.backend.runner import runner
+from kernwright.integrations.backend.placement import SCATTERS_OR_SORTS, Reason
+from kernwright.integrations.backend.runner import Runner
 from kernwright.integrations.backend.subgraph import Subgraph
 from kernwright.integrations.backend.values import inverse
 from kernwright.integrations.checking import (
@@ -35,6 +36,7 @@ from kernwright.integrations.checking import (
 )
 from kernwright.integrations.kernel import BoundKernel, target_on
 from kernwright.integrations.tf32 import Tf32
+from kernwright.judge.memory import available_bytes
 from kernwright.machine import Kind, Target
 from kernwright.problem.record import problem_from_json, problem_to_json
 from kernwright.problem.running.execution import torch_dtype
@@ -46,6 +48,9 @@ from kernwright.targets.libraries import installed_libraries
 _T = TypeVar("_T")
 
 _RECORD = "outcome.json"
+_LEAST_FOR_WORKERS = 3
+# A worker and its kernel's process each have a context on the GPU.
+_WORKER_BYTES = 2 << 30
 _RACE_ROUNDS, _RACE_SECONDS = 5, 0.25
 # Faults that say something of the machine's load, and may not come again.
 _PASSING_FAULTS = ("timeout", "out_of_memory")
@@ -57,10 +62,6 @@ class Built:
     source: Path
     notes: tuple[str, ...]
     was_cached: bool
-
-
-class _NotCached(Exception):
-    pass
 
 
 @functools.cache
@@ -75,13 +76,15 @@ def _fingerprint() -> str:
 class Builder:
     """Works on a thread of its own, which has none of the caller's modes, fake tensors or streams."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, tf32: Tf32 | None = None) -> None:
+        self._options = options
         self._effort = effort_for(options.budget, options.rewrites, options.libraries)
-        self._tf32 = Tf32.current()
+        self._tf32 = tf32 or Tf32.current()
         self._races_products = options.products == "auto"
         self._cache = Cache(cache_folder() / "subgraphs")
         self._graphs: dict[Subgraph, Graph] = {}
         self._refusals: dict[Subgraph, Reason | None] = {}
+        self._built_ahead: set[Subgraph] = set()
         self._target = functools.cache(target_on)
         self._libraries = functools.cache(installed_libraries)
         self._may_build = not is_capturing()
@@ -96,6 +99,31 @@ class Builder:
         self._thread.shutdown(cancel_futures=True)
         self._compilers.shutdown(cancel_futures=True)
         self._folder.cleanup()
+
+    def build_ahead(self, subgraphs: Collection[Subgraph]) -> None:
+        """Has workers fill the cache, where the machine has room for them."""
+        device = next((subgraph.device for subgraph in subgraphs), None)
+        if device is None or not self._may_build or (count := workers.count_for(device)) < 2:
+            return
+        new = [
+            each for each in subgraphs if each.device == device and self._apart(self._is_new, each) is True
+        ]
+        if len(new) < _LEAST_FOR_WORKERS:
+            workers.stop_if_unused()
+            return
+        self._built_ahead.update(new)
+        # Those that take longest start first.
+        new.sort(key=lambda each: (each.is_contraction, each.largest), reverse=True)
+        job = functools.partial(_build_alone, self._options, self._tf32, torch.get_num_threads())
+        jobs = [(functools.partial(job, each), _memory_need(each)) for each in new]
+        memory = available_bytes("cpu") if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
+        with BUILDING:
+            workers.run(jobs, count, memory)
+
+    def _is_new(self, subgraph: Subgraph) -> bool:
+        if self._cache.has(self._key(subgraph)):
+            return False
+        return not self._cache.has(digest(_fingerprint(), subgraph.text)) or not self._refusal(subgraph)
 
     def refusal(self, subgraph: Subgraph) -> Reason | None:
         """Why it cannot or should not be translated."""
@@ -147,15 +175,11 @@ class Builder:
         return digest(_fingerprint(), subgraph.text, repr(choices), repr(self._effort), repr(tf32))
 
     def _cached_or_started(self, subgraph: Subgraph) -> Built | Reason | None:
-        def absent() -> dict[str, bytes]:
-            raise _NotCached
-
         target = self._target(subgraph.device)
-        try:
-            return _loaded(self._cache.get(self._key(subgraph), absent), target, was_cached=True)
-        except _NotCached:
-            if not self._may_build:
-                return _trouble("a CUDA graph was being captured; make the same call once before")
+        if self._cache.has(self._key(subgraph)):
+            return self._finished(subgraph, was_cached=subgraph not in self._built_ahead)
+        if not self._may_build:
+            return _trouble("a CUDA graph was being captured; make the same call once before")
         # The judge will find this build in the cache, or wait for it there.
         with Workshop(
             self._graph(subgraph), target, 1, self._effort.rewrites, self._effort.libraries
@@ -165,11 +189,14 @@ class Builder:
         self._compilers.submit(targets.build, path, target)
         return None
 
-    def _finished(self, subgraph: Subgraph) -> Built | Reason:
+    def _finished(self, subgraph: Subgraph, was_cached: bool = False) -> Built | Reason:
         target = self._target(subgraph.device)
-        with torch.cuda.device(subgraph.device.index if target.kind != "cpu" else -1), plain_modes():
-            entry = self._cache.get(self._key(subgraph), lambda: self._judged(subgraph, target))
-        return _loaded(entry, target, was_cached=False)
+
+        def judged() -> dict[str, bytes]:
+            with torch.cuda.device(subgraph.device.index if target.kind != "cpu" else -1), plain_modes():
+                return self._judged(subgraph, target)
+
+        return _loaded(self._cache.get(self._key(subgraph), judged), target, was_cached)
 
     def _judged(self, subgraph: Subgraph, target: Target) -> dict[str, bytes]:
         graph = self._graph(subgraph)
@@ -184,7 +211,7 @@ class Builder:
                 raise
             return _record(_trouble(f"its kernel failed the check: {failure}"))
         notes = list(checked.warnings)
-        if self._races_products and subgraph.is_contraction:
+        if self._races_products and subgraph.is_contraction and target.kind == "cpu":
             # Which is faster depends on the processor: PyTorch's BLAS is tuned for some only.
             self._compilers.shutdown()
             speed = _speed(subgraph, BoundKernel.built(checked.source, graph.problem, target, frozenset()))
@@ -195,6 +222,20 @@ class Builder:
             None, source=checked.source.name, problem=problem_to_json(graph.problem), notes=notes
         )
         return record | {checked.source.name: checked.source.read_bytes()}
+
+
+def _build_alone(options: Options, tf32: Tf32, threads: int, subgraph: Subgraph) -> None:
+    torch.set_num_threads(threads)
+    with Builder(options, tf32) as builder:
+        if not builder.refusal(subgraph):
+            builder.build([subgraph])
+
+
+def _memory_need(subgraph: Subgraph) -> int:
+    """The judge holds the tensors several times over, and a few temporaries in float64."""
+    inputs = (port.tensor for port in subgraph.inputs)
+    given = sum(math.prod(tensor.shape_at(subgraph.dims)) * tensor.dtype.size for tensor in inputs)
+    return _WORKER_BYTES + 6 * given + 32 * subgraph.largest
 
 
 def _trouble(text: str) -> Reason:
@@ -216,13 +257,15 @@ def _loaded(entry: Path, target: Target, was_cached: bool) -> Built | Reason:
 
 
 def _unsuitable(graph: Graph, subgraph: Subgraph) -> Reason | None:
-    if any(isinstance(node, nodes.Scatter | nodes.Sort) for node in graph.nodes):
-        return Reason("it scatters or sorts, which a kernel does in plain loops")
+    writes = any(port.tensor.access != "in" for port in subgraph.inputs)
+    if any(isinstance(node, nodes.Sort if writes else nodes.Scatter | nodes.Sort) for node in graph.nodes):
+        return Reason(SCATTERS_OR_SORTS)
     if not subgraph.is_contraction and any(
         isinstance(n, nodes.Matmul | nodes.Convolution) for n in graph.nodes
     ):
         return Reason("PyTorch has a tuned kernel for it")
-    if tuple(tensor.shape_at(subgraph.dims) for tensor in graph.problem.outputs) != subgraph.shapes:
+    returned = (tensor for tensor in graph.problem.tensors if tensor.returned)
+    if tuple(tensor.shape_at(subgraph.dims) for tensor in returned) != subgraph.shapes:
         return Reason("its results have other shapes on this device than on a CPU")
     return None
 
@@ -232,7 +275,7 @@ def _speed(subgraph: Subgraph, kernel: BoundKernel) -> float:
     dims, tensors = subgraph.dims, [port.tensor for port in subgraph.inputs]
     inputs = {t.name: torch.ones(t.shape_at(dims), dtype=torch_dtype(t.dtype)) for t in tensors}
     given = [inputs[port.tensor.name].permute(inverse(port.order)) for port in subgraph.inputs]
-    ours = runner(subgraph, kernel, lambda refusal: None)
+    ours = Runner(subgraph, kernel, lambda refusal: None)
     contestants: tuple[Callable[[], object], ...] = (
         lambda: subgraph.run({**inputs, **dims}),
         lambda: ours(*dims.values(), *given),

@@ -13,23 +13,22 @@ from torch.fx import GraphModule, Node
 
 from kernwright.integrations.backend.assembly import assembled
 from kernwright.integrations.backend.builder import Builder, Built
+from kernwright.integrations.backend.joining import join
 from kernwright.integrations.backend.options import Options
 from kernwright.integrations.backend.partition import Partition
-from kernwright.integrations.backend.placement import Placement, Reason, reason_not_to_build
+from kernwright.integrations.backend.placement import Placement, Reason
 from kernwright.integrations.backend.report import REPORTS, KernelUse, Report, left_of
 from kernwright.integrations.backend.rounding import seen_by_steps
-from kernwright.integrations.backend.runner import runner
+from kernwright.integrations.backend.runner import Runner
 from kernwright.integrations.backend.subgraph import Site, Subgraph, site_of
 from kernwright.integrations.backend.values import Symbols, name_of
 
 
-def compile_graph(
-    kind: str, options: Options, module: GraphModule, example_inputs: Sequence[Any]
-) -> Callable[[list[Any]], Any]:
+def compile_graph(kind: str, options: Options, module: GraphModule) -> Callable[[list[Any]], Any]:
     started = time.monotonic()
     # A backward pass compares what the forward pass saved, so in training every half is rounded.
     exact = seen_by_steps(module.graph) if kind == "inference" else set(module.graph.nodes)
-    placement = Placement(Symbols(module.graph), options.products, exact)
+    placement = Placement(Symbols(module.graph), options.products, exact, kind)
     with Builder(options) as builder:
         partition, sites, left = _sites(module, placement, builder)
         outcomes = builder.build(sites)
@@ -39,9 +38,9 @@ def compile_graph(
             left |= {member: outcome for site in sites[subgraph] for member in site.members}
     kernels = tuple(_use(sites[subgraph], outcome) for subgraph, outcome in built.items())
     report = Report(kind, kernels, left_of(left), time.monotonic() - started)
-    calls: dict[Node, tuple[Site, Callable[..., Any]]] = {}
+    calls: dict[Node, tuple[Site, Runner]] = {}
     for subgraph, outcome in built.items():
-        run = runner(subgraph, outcome.kernel, functools.partial(report.refuse, subgraph.name))
+        run = Runner(subgraph, outcome.kernel, functools.partial(report.refuse, subgraph.name))
         calls |= {site.members[-1]: (site, run) for site in sites[subgraph]}
     _publish(report, options)
     return assembled(module, partition, calls)
@@ -75,12 +74,16 @@ def _sites(
     banned: dict[Node, Reason] = {}
     while True:
         partition, count = Partition(module.graph, placement, banned), len(banned)
-        sites, left = collections.defaultdict(list), dict(partition.left)
-        for group in partition.groups:
-            site = site_of(group.members, partition)
-            if reason := reason_not_to_build(site.members, site.inputs, site.outputs):
+        join(partition)
+        sites, left, wanted = collections.defaultdict(list), dict(partition.left), []
+        for site in (site_of(group.members, partition) for group in partition.groups):
+            if reason := placement.reason_not_to_build(site.members, site.inputs, site.outputs):
                 left |= dict.fromkeys(site.members, reason)
-            elif reason := builder.refusal(site.subgraph):
+            else:
+                wanted.append(site)
+        builder.build_ahead({site.subgraph for site in wanted})
+        for site in wanted:
+            if reason := builder.refusal(site.subgraph):
                 left |= dict.fromkeys(site.members, reason)
                 alone = [site_of([member], partition) for member in site.members]
                 banned |= {

@@ -1,4 +1,4 @@
-"""Keep images channels-last between a CPU's convolutions, which otherwise reorder them in and out."""
+"""Keep images channels-last between convolutions, which otherwise reorder them in and out."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
+from kernwright.integrations.backend.options import Options
+from kernwright.integrations.backend.placement import has_wgmma
 from kernwright.integrations.backend.values import (
     flops_of,
     hints,
@@ -17,6 +19,7 @@ from kernwright.integrations.backend.values import (
     results_of,
     value_of,
 )
+from kernwright.integrations.tf32 import Tf32
 
 # The place of the weights, which come after the images.
 _CONVOLUTIONS = {"convolution": 1, "convolution_backward": 2}
@@ -52,14 +55,19 @@ def to_channels_last(module: GraphModule) -> None:
     module.recompile()
 
 
-def suits_winograd(module: GraphModule) -> bool:
-    """Whether most of its convolutions' work is of the kind at which kernels beat channels-last oneDNN."""
+def suits_kernels(module: GraphModule, options: Options) -> bool:
+    """Whether most of its convolutions' work is of the kind at which kernels beat a channels-last library."""
+    if options.products != "auto":
+        return options.products == "kernwright"
 
     def suits(node: Node) -> bool:
+        if value_of(node).is_cuda:
+            return has_wgmma(value_of(node).device)
         _, weight, _, stride, _, dilation, transposed, _, groups = node.args
         assert isinstance(weight, Node) and isinstance(stride, list) and isinstance(dilation, list)
         is_plain = {*stride, *dilation, groups} == {1} and not transposed
-        return is_plain and hints(value_of(weight).shape[2:]) == [3, 3] and value_of(node).dtype.itemsize > 2
+        is_winograd = is_plain and options.rewrites and hints(value_of(weight).shape[2:]) == [3, 3]
+        return bool(is_winograd and value_of(node).itemsize > 2)
 
     convolutions = [node for node in module.graph.nodes if node.target is torch.ops.aten.convolution.default]
     return 2 * sum(map(flops_of, filter(suits, convolutions))) > sum(map(flops_of, convolutions))
@@ -111,6 +119,8 @@ def _gains(node: Node) -> bool:
     if not isinstance(image, Node) or not isinstance(weight, Node) or not _is_image(image):
         return False
     value = value_of(image)
+    if value.is_cuda:
+        return bool(value.itemsize == 2 or Tf32.current().convolutions)  # cuDNN would turn all three.
     is_served = value.device.type == "cpu" and value.dtype in (torch.float32, torch.bfloat16)
     return is_served and math.prod(hints(value_of(weight).shape)) < math.prod(hints(value.shape))
 

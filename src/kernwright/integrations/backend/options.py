@@ -21,6 +21,7 @@ class Options:
     products: Products = "auto"
     rewrites: bool = True
     libraries: bool = True
+    cuda_graphs: bool = False
     verbose: bool = False
 
     @classmethod
@@ -30,7 +31,7 @@ class Options:
             raise BadInput(f"Kernwright has no mode {mode!r}.", f"Use one of {', '.join(_BUDGETS)}.")
         if unknown := [name for name in given if name not in names]:
             raise BadInput(f"Kernwright has no option {unknown[0]!r}.", f"It has {', '.join(names)}.")
-        options = cls(**{"budget": _BUDGETS[mode], **given})
+        options = cls(**{"budget": _BUDGETS[mode], "cuda_graphs": mode == "reduce-overhead", **given})
         effort_for(options.budget)
         if options.products not in get_args(Products):
             choices = ", ".join(get_args(Products))

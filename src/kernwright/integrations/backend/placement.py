@@ -19,22 +19,26 @@ from kernwright.integrations.backend.values import (
     flops_of,
     hints,
     is_item,
+    is_pointwise,
+    is_write,
     memory_order,
     name_of,
     results_of,
+    storage_of,
     value_of,
 )
+from kernwright.integrations.tf32 import Tf32
 
 CAST = "prims::convert_element_type"
 MATRIX_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
-CONTRACTIONS = MATRIX_PRODUCTS | {"convolution"}
+ATTENTION = "kernwright::attention"
+CONTRACTIONS = MATRIX_PRODUCTS | {"convolution", ATTENTION}
 LOOKUPS = frozenset(
     {"embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss2d_forward"}
 )
 
-_DTYPES = frozenset(
-    getattr(torch, dtype.value) for dtype in DType if not dtype.is_fp8 and dtype not in (DType.U16, DType.U32)
-)
+_DTYPES = frozenset(getattr(torch, dtype.value) for dtype in DType)
+_WRITES = frozenset({"copy_", "index_copy_", "index_put_"})
 # Parts of the names of operators for which PyTorch has a tuned library or a fused kernel.
 _LIBRARY_WORDS = ("convolution", "scaled_dot_product", "attention", "rnn", "linalg_", "_mm")
 # Their results depend on their operand's memory, and not only on its elements.
@@ -45,8 +49,14 @@ _ONE_PASS = frozenset(
     new_zeros new_ones new_full zeros_like ones_like full_like eq ne lt le gt ge
     prims::convert_element_type""".split()  # noqa: SIM905
 )
+# Tracing would show this too, but only after their neighbours were grouped with them.
+_SCATTERS = ("embedding_dense_backward", "max_pool2d_with_indices_backward", "nll_loss_backward")
+SCATTERS_OR_SORTS = "it scatters or sorts, which a kernel does in plain loops"
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 _LEAST_PRODUCT_FLOPS = 1 << 23
+# A GPU does so many in about the time that Python takes to launch them.
+_LAUNCH_FLOPS = 1 << 33
+_THIN = 4
 _LEAST_INTEGER_ELEMENTS = 1 << 16
 
 
@@ -65,6 +75,21 @@ class Placement:
     symbols: Symbols
     products: Products
     exact: Collection[Node]
+    kind: str
+
+    def joins_neighbours(self, node: Node) -> bool:
+        """Whether products and writes share kernels with other operators. A CPU races each product alone."""
+        if self.products != "auto":
+            return self.products == "kernwright"
+        return bool(value_of(node).is_cuda)
+
+    def is_thin_product(self, node: Node) -> bool:
+        if name_of(node) not in MATRIX_PRODUCTS or not self.joins_neighbours(node):
+            return False
+        return min(hints([*value_of(node).shape[-2:], value_of(node.all_input_nodes[-1]).shape[-2]])) <= _THIN
+
+    def is_wide_product(self, node: Node) -> bool:
+        return name_of(node) in CONTRACTIONS and not self.is_thin_product(node)
 
     def is_size(self, node: Node) -> bool:
         """Whether it is an integer that follows from the sizes of the graph's inputs."""
@@ -83,21 +108,27 @@ class Placement:
 
     def reason_to_stay(self, node: Node) -> Reason | None:
         target, name = node.target, name_of(node)
-        if not isinstance(target, OpOverload) or (target.namespace != "aten" and name != CAST):
+        if not isinstance(target, OpOverload) or (
+            target.namespace != "aten" and name not in (CAST, ATTENTION)
+        ):
             return Reason("not an ATen operator")
-        is_library = name not in OPERATORS and any(word in name for word in _LIBRARY_WORDS)
+        is_library = name not in (*OPERATORS, ATTENTION) and any(word in name for word in _LIBRARY_WORDS)
         if is_library:
             return Reason("PyTorch has a tuned kernel for it")
+        if name in _SCATTERS:
+            return Reason(SCATTERS_OR_SORTS)
         if torch.Tag.nondeterministic_seeded in target.tags:
             return Reason("random, so it draws from PyTorch's generator")
-        if target.is_view or target._schema.is_mutable or any(word in name for word in _MEMORY_WORDS):
+        is_other_write = is_write(node) and not (_is_plain_write(node) and self.joins_neighbours(node))
+        if target.is_view or is_other_write or any(word in name for word in _MEMORY_WORDS):
             return Reason("it works on a tensor's memory")
         if trouble := self._operand_trouble(node):
             return trouble
         results = [value_of(result) for result in results_of(node)]
         if not results or not all(isinstance(result, torch.Tensor) for result in results):
             return Reason("its result is not a tensor")
-        if any(memory_order(result) is None or hints([result.storage_offset()]) != [0] for result in results):
+        starts = [] if is_write(node) else hints(result.storage_offset() for result in results)
+        if any(starts) or any(memory_order(result) is None for result in results):
             return Reason("its result has gaps in memory")
         if results[0].is_cuda and _divides_integers(node):
             return Reason("on a GPU it divides by zero in silence, where a kernel would stop")
@@ -132,11 +163,68 @@ class Placement:
         if self.products != "auto":
             return Reason('the option products is "pytorch"') if self.products == "pytorch" else None
         result = value_of(node)
+        if name_of(node) == ATTENTION or self.is_thin_product(node):
+            return None
+        if has_wgmma(result.device) and result.itemsize in (2, 4) and result.is_floating_point():
+            is_trained = name_of(node) == "convolution" and self.kind != "inference"
+            return Reason("cuDNN takes it channels-last, as it does its gradients") if is_trained else None
         if result.device.type != "cpu" or result.dtype.itemsize == 2:
             return Reason("PyTorch calls the library that a kernel would")
         if name_of(node) == "convolution" and memory_order(result) != tuple(range(result.dim())):
             return Reason("channels-last, which is the layout of PyTorch's oneDNN")
         return Reason("too small to repay a kernel") if flops_of(node) < _LEAST_PRODUCT_FLOPS else None
+
+    def reason_not_to_build(
+        self, members: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]
+    ) -> Reason | None:
+        """Why a kernel for these operators would not repay its compilation."""
+        work = [member for member in members if not is_free(member)]
+        if len(work) == 1 and self.products == "auto" and self._is_as_fast_in_a_library(work[0]):
+            return Reason("nothing joins it, and PyTorch calls the library that a kernel would")
+        writes = sum(map(is_write, members))
+        if writes < 2 and (not work or (len(work) == 1 and name_of(work[0]) in _ONE_PASS | _WRITES)):
+            return Reason("one plain pass with nothing to fuse")
+        if not inputs or not (outputs or writes):
+            return Reason("it depends on no tensor" if outputs else "its result is not used")
+        tensors = [value_of(result) for member in members for result in results_of(member)]
+        tensors += [value_of(node) for node in inputs]
+        is_small = all(math.prod(hints(tensor.shape)) < _LEAST_INTEGER_ELEMENTS for tensor in tensors)
+        if is_small and writes < 2 and not any(value_of(node).is_floating_point() for node in inputs):
+            return Reason("small arithmetic on indices or masks")
+        return None
+
+    def _is_as_fast_in_a_library(self, node: Node) -> bool:
+        """cuBLAS is slow for rows that are not whole 16 bytes, and has no strict float32 on tensor cores."""
+        if name_of(node) not in MATRIX_PRODUCTS or not value_of(node).is_cuda:
+            return False
+        if self.is_thin_product(node) or flops_of(node) < _LAUNCH_FLOPS:
+            return self.kind != "inference"
+        result, operands = value_of(node), map(value_of, node.all_input_nodes[-2:])
+        steps = [step for tensor in (result, *operands) for step in hints(tensor.stride()) if step > 1]
+        is_strict = result.itemsize == 4 and not Tf32.current().matmuls
+        return not is_strict and all(step * result.itemsize % 16 == 0 for step in steps)
+
+
+def has_wgmma(device: torch.device) -> bool:
+    """Only there have generated products been timed against the libraries."""
+    return (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
+    )
+
+
+def is_light(node: Node) -> bool:
+    """Whether each element of its result needs only a few of its operands'."""
+    return is_pointwise(node) or name_of(node) in _ONE_PASS | _WRITES | {"arange", "scalar_tensor", "full"}
+
+
+def _is_plain_write(node: Node) -> bool:
+    """To a whole input, or to places that integers name."""
+    target, *others = node.all_input_nodes
+    if name_of(node) not in _WRITES or target.op != "placeholder" or node.kwargs:
+        return False
+    if name_of(node) == "index_put_" and (any(node.args[3:]) or value_of(others[0]).dtype == torch.bool):
+        return False
+    return all(storage_of(other) is not target for other in others)
 
 
 def _divides_integers(node: Node) -> bool:
@@ -151,20 +239,3 @@ def is_free(node: Node) -> bool:
         return memory_order(value_of(node)) == memory_order(value_of(node.all_input_nodes[0]))
     values = [value_of(each) for each in (*node.all_input_nodes, *results_of(node))]
     return all(value.dim() == 0 for value in values if isinstance(value, torch.Tensor))
-
-
-def reason_not_to_build(
-    members: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]
-) -> Reason | None:
-    """Why a kernel for these operators would not repay its compilation."""
-    work = [name_of(member) for member in members if not is_free(member)]
-    if not work or (len(work) == 1 and work[0] in _ONE_PASS):
-        return Reason("one plain pass with nothing to fuse")
-    if not inputs or not outputs:
-        return Reason("it depends on no tensor" if outputs else "its result is not used")
-    tensors = [value_of(result) for member in members for result in results_of(member)]
-    tensors += [value_of(node) for node in inputs]
-    is_small = all(math.prod(hints(tensor.shape)) < _LEAST_INTEGER_ELEMENTS for tensor in tensors)
-    if is_small and not any(value_of(node).is_floating_point() for node in inputs):
-        return Reason("small arithmetic on indices or masks")
-    return None

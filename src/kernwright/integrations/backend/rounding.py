@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-
 import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
-from kernwright.integrations.backend.values import is_item, name_of, value_of
+from kernwright.integrations.backend.values import ancestors, is_item, name_of, value_of
 
 # Step functions whose results are floats.
 _STEPS = frozenset(
@@ -32,7 +30,7 @@ def seen_by_steps(graph: Graph) -> set[Node]:
     stepped = [operand for node in graph.nodes if is_step(node) for operand in node.all_input_nodes]
     at_poles = (node.args[-1] for node in graph.nodes if name_of(node) in _POLES)
     differences = [each for each in at_poles if isinstance(each, Node) and name_of(each) in ("sub", "rsub")]
-    return _ancestors(stepped + differences)
+    return ancestors(stepped + differences)
 
 
 def save_matched_operands(joint: Graph, forward_outputs: int) -> None:
@@ -42,7 +40,7 @@ def save_matched_operands(joint: Graph, forward_outputs: int) -> None:
     operand is saved, as in eager, and never computed again.
     """
     outputs = tree_leaves(joint.output_node().args)[:forward_outputs]
-    forward = _ancestors(output for output in outputs if isinstance(output, Node))
+    forward = ancestors(output for output in outputs if isinstance(output, Node))
     matched = [
         operand
         for node in joint.nodes
@@ -54,16 +52,6 @@ def save_matched_operands(joint: Graph, forward_outputs: int) -> None:
     def is_computed_forward(node: Node) -> bool:
         return node in forward and not is_item(node) and not getattr(node.target, "is_view", False)
 
-    for node in filter(is_computed_forward, _ancestors(matched, is_computed_forward)):
+    for node in filter(is_computed_forward, ancestors(matched, is_computed_forward)):
         if node.op == "call_function" and not isinstance(value_of(node), torch.SymInt):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-
-def _ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> set[Node]:
-    """With the nodes themselves. One that `stop` accepts is included but not entered."""
-    found, pending = set[Node](), list(nodes)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += [] if stop(node) else node.all_input_nodes
-    return found

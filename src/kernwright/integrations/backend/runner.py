@@ -2,78 +2,122 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from kernwright.integrations.backend.subgraph import Subgraph
-from kernwright.integrations.backend.values import Order, inverse
+from kernwright.errors import Error
+from kernwright.integrations.backend.subgraph import Port, Subgraph
+from kernwright.integrations.backend.values import inverse
 from kernwright.integrations.kernel import BoundKernel, Launch
 from kernwright.integrations.tf32 import Tf32
+from kernwright.problem import abi
+from kernwright.problem.model import Dims
 from kernwright.problem.options import allows_tf32
 from kernwright.problem.running.execution import torch_dtype
 
-_Call = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+_Call = Callable[[list[Tensor]], Sequence[Tensor]]
 
 _MOST_KEYS = 4096
 
 
-def _unless_identity(order: Order) -> Order | None:
-    return None if order == tuple(range(len(order))) else order
+@dataclass(frozen=True)
+class NativeCall:
+    """Of `solve_ex`, at the address `function`. Its `arguments` lack the workspace and the stream."""
+
+    function: int
+    arguments: list[Tensor | int]
+    workspace_bytes: int
+    results: list[Tensor]
+    failure: Callable[[int], Error]
 
 
-def runner(subgraph: Subgraph, kernel: BoundKernel, on_refusal: Callable[[str], None]) -> Callable[..., Any]:
+class Runner:
     """Takes the dims and then the inputs. A call that the kernel is not checked for runs in PyTorch."""
-    count, calls = len(subgraph.dims), dict[Hashable, _Call]()
-    orders = [_unless_identity(port.order) for port in subgraph.inputs]
-    undone = [(n, inverse(p.order)) for n, p in enumerate(subgraph.outputs) if _unless_identity(p.order)]
-    # Dynamo guards the setting for matmuls, but not that for convolutions.
-    tf32 = Tf32(convolutions=allows_tf32(kernel.problem.precision, is_convolution=True) or None)
 
-    def run(*given: Any) -> Sequence[torch.Tensor]:
-        # PyTorch's real strides can differ from the traced ones. Where they do not, this copies nothing.
-        tensors = [
-            (tensor.permute(order) if order else tensor).resolve_neg().contiguous()
-            for tensor, order in zip(given[count:], orders, strict=True)
-        ]
-        key = (
-            is_as_precise := tf32.holds(),
-            *given[:count],
-            *[(tensor.shape, tensor.dtype) for tensor in tensors],
+    def __init__(self, subgraph: Subgraph, kernel: BoundKernel, on_refusal: Callable[[str], None]) -> None:
+        self._subgraph, self._kernel, self._on_refusal = subgraph, kernel, on_refusal
+        self._names = [port.tensor.name for port in subgraph.inputs]
+        self._calls: dict[Hashable, _Call] = {}
+        self.__name__ = subgraph.name
+        # Dynamo guards the setting for matmuls, but not that for convolutions.
+        self.follows_tf32 = allows_tf32(kernel.problem.precision, is_convolution=True)
+        self.is_as_precise = Tf32(convolutions=self.follows_tf32 or None).holds
+
+    def __call__(self, *given: Any) -> Sequence[Tensor]:
+        """PyTorch's real strides can differ from the traced ones. The launch then makes copies."""
+        dims, tensors = self._operands(given)
+        layouts = [(each.shape, each.dtype, each.is_contiguous(), each.is_neg()) for each in tensors]
+        key = self.is_as_precise(), *dims.values(), *layouts
+        if (call := self._calls.get(key)) is None:
+            if len(self._calls) >= _MOST_KEYS:
+                self._calls.clear()
+            call = self._calls[key] = self._bound(dims, tensors)
+        return list(map(_in_traced_order, call(tensors), self._subgraph.outputs))
+
+    def native(self, *given: Any) -> NativeCall | None:
+        """For tensors without memory. None unless the kernel can take them where they lie."""
+        (dims, tensors), kernel = self._operands(given), self._kernel
+        memories = [tensor.untyped_storage()._cdata for tensor in tensors]
+        ports = zip(self._subgraph.inputs, memories, strict=True)
+        overlaps = any(port.tensor.access != "in" and memories.count(memory) > 1 for port, memory in ports)
+        if overlaps or self._refusal(dims, tensors) or not all(tensor.is_contiguous() for tensor in tensors):
+            return None
+        results = {
+            tensor.name: torch.empty(tensor.shape_at(dims), dtype=torch_dtype(tensor.dtype), device="meta")
+            for tensor in kernel.problem.tensors
+            if tensor.returned
+        }
+        arguments: dict[str, Tensor | int] = {
+            **dims,
+            **dict(zip(self._names, tensors, strict=True)),
+            **results,
+        }
+        function = getattr(kernel.library, abi.exact_entry(kernel.problem))
+        return NativeCall(
+            ctypes.cast(function, ctypes.c_void_p).value or 0,
+            [arguments[parameter.name] for parameter in kernel.parameters],
+            kernel.library.solve_workspace_bytes(*(dims[name] for name in kernel.problem.dims)),
+            list(map(_in_traced_order, results.values(), self._subgraph.outputs)),
+            functools.partial(kernel.failure, dims=dims),
         )
-        if (call := calls.get(key)) is None:
-            if len(calls) >= _MOST_KEYS:
-                calls.clear()
-            call = calls[key] = _bound(subgraph, kernel, given[:count], tensors, on_refusal, is_as_precise)
-        results = call(tensors)
-        for position, order in undone:
-            # In place, because autograd forbids changes to a view that a compiled function returns.
-            view = results[position].permute(order)
-            results[position].as_strided_(view.shape, view.stride())
-        return results
 
-    run.__name__ = run.__qualname__ = subgraph.name
-    return run
+    def _operands(self, given: Sequence[Any]) -> tuple[Dims, list[Tensor]]:
+        subgraph, count = self._subgraph, len(self._subgraph.dims)
+        tensors = [
+            each.permute(port.order) for each, port in zip(given[count:], subgraph.inputs, strict=True)
+        ]
+        return dict(zip(subgraph.dims, given[:count], strict=True)), tensors
+
+    def _refusal(self, dims: Dims, tensors: Sequence[Tensor]) -> str | None:
+        for port, tensor in zip(self._subgraph.inputs, tensors, strict=True):
+            if (tensor.shape, tensor.dtype) != (port.tensor.shape_at(dims), torch_dtype(port.tensor.dtype)):
+                return f"{port.tensor.name} is {tensor.dtype}{list(tensor.shape)}, which is not as traced."
+        return (
+            self._kernel.refusal(dims) if self.is_as_precise() else "TF32 was switched off for convolutions."
+        )
+
+    def _bound(self, dims: Dims, tensors: Sequence[Tensor]) -> _Call:
+        subgraph, names = self._subgraph, self._names
+        if refusal := self._refusal(dims, tensors):
+            self._on_refusal(refusal)
+            return lambda given: [
+                t.clone() for t in subgraph.run({**dims, **dict(zip(names, given, strict=True))})
+            ]
+        arguments = {**dims, **dict(zip(names, tensors, strict=True))}
+        returned = [port.tensor.name for port in subgraph.outputs]
+        places = {name: place for place, name in enumerate(names)}
+        return Launch(
+            self._kernel, subgraph.device, arguments, places, lambda made: [made[n] for n in returned]
+        )
 
 
-def _bound(
-    subgraph: Subgraph,
-    kernel: BoundKernel,
-    sizes: Sequence[int],
-    tensors: Sequence[torch.Tensor],
-    on_refusal: Callable[[str], None],
-    is_as_precise: bool,
-) -> _Call:
-    dims = dict(zip(subgraph.dims, sizes, strict=True))
-    names = [port.tensor.name for port in subgraph.inputs]
-    refusal = kernel.refusal(dims) if is_as_precise else "TF32 was switched off for convolutions."
-    for port, tensor in zip(subgraph.inputs, tensors, strict=True):
-        if (tensor.shape, tensor.dtype) != (port.tensor.shape_at(dims), torch_dtype(port.tensor.dtype)):
-            refusal = f"{port.tensor.name} is {tensor.dtype}{list(tensor.shape)}, which is not as traced."
-    if refusal:
-        on_refusal(refusal)
-        return lambda given: [t.clone() for t in subgraph.run(dims | dict(zip(names, given, strict=True)))]
-    places = {name: place for place, name in enumerate(names)}
-    launch = Launch(kernel, subgraph.device, dims | dict(zip(names, tensors, strict=True)), places, None)
-    return launch if len(subgraph.outputs) > 1 else lambda given: (launch(given),)
+def _in_traced_order(result: Tensor, port: Port) -> Tensor:
+    """In place, because autograd forbids changes to a view that a compiled function returns."""
+    view = result.permute(inverse(port.order))
+    return result.as_strided_(view.shape, view.stride())

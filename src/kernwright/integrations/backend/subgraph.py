@@ -12,19 +12,21 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from kernwright.integrations.backend.attention import attend
 from kernwright.integrations.backend.partition import Partition
-from kernwright.integrations.backend.placement import CAST, CONTRACTIONS, MATRIX_PRODUCTS, is_free
+from kernwright.integrations.backend.placement import ATTENTION, CAST, CONTRACTIONS, MATRIX_PRODUCTS, is_free
 from kernwright.integrations.backend.values import (
     Order,
     expression,
     hints,
     inverse,
+    is_write,
     memory_order,
     name_of,
     results_of,
     value_of,
 )
-from kernwright.problem.model import Problem, Tensor, dim_symbol
+from kernwright.problem.model import Access, Problem, Tensor, dim_symbol
 from kernwright.problem.names import Names
 from kernwright.problem.running.execution import dtype_of
 
@@ -72,12 +74,16 @@ class Port:
 
 @dataclass(frozen=True)
 class Subgraph:
-    """`text` says all that it computes. `shapes` are those of the outputs at `dims`."""
+    """`text` says all that it computes. `shapes` are those of the outputs at `dims`.
+
+    `largest` is the most elements that one of its operators gives.
+    """
 
     text: str
     device: torch.device
     name: str = field(compare=False)
     is_contraction: bool = field(compare=False)
+    largest: int = field(compare=False)
     rounds_halves: bool = field(compare=False)
     dims: Mapping[str, int] = field(compare=False)
     inputs: tuple[Port, ...] = field(compare=False)
@@ -132,7 +138,8 @@ class _Extraction:
         self._members, self._partition = tuple(members), partition
         self._inside = {*members, *(result for member in members for result in results_of(member))}
         # With every size a dim, the judge tries a large product at small sizes.
-        self._frees_sizes = name_of(members[0]) in MATRIX_PRODUCTS
+        self._frees_sizes = len(members) == 1 and name_of(members[0]) in MATRIX_PRODUCTS
+        self._written = {member.all_input_nodes[0] for member in members if is_write(member)}
         self._names = Names()
         self._dims: dict[sympy.Expr, str] = {}
         self._inputs: dict[Node, Port] = {}
@@ -150,7 +157,7 @@ class _Extraction:
             result
             for member in self._members
             for result in results_of(member)
-            if self._partition.is_read_outside(result, self._inside)
+            if not is_write(member) and self._partition.is_read_outside(result, self._inside)
         ]
         ports, shapes, returned = [], [], []
         for node in outputs:
@@ -162,13 +169,16 @@ class _Extraction:
         dims = {name: self._partition.placement.symbols.hint(size) for size, name in self._dims.items()}
         inputs = tuple(self._inputs.values())
         steps = [(step.function.__name__, step.args, step.kwargs) for step in self._steps]
+        made = [*outputs, *filter(is_write, self._members)]
         has_halves = any(getattr(value_of(node), "dtype", None) in _HALVES for node in self._inside)
-        rounds_halves = has_halves and any(node in self._partition.placement.exact for node in outputs)
+        rounds_halves = has_halves and any(node in self._partition.placement.exact for node in made)
+        values = map(value_of, self._inside)
         subgraph = Subgraph(
             text=repr((dims, inputs, steps, returned, rounds_halves)),
             device=value_of(results_of(self._members[0])[0]).device,
             name=self._title(),
-            is_contraction=name_of(self._members[0]) in CONTRACTIONS,
+            is_contraction=any(name_of(member) in CONTRACTIONS for member in self._members),
+            largest=max(math.prod(hints(value.shape)) for value in values if isinstance(value, torch.Tensor)),
             rounds_halves=rounds_halves,
             dims=dims,
             inputs=inputs,
@@ -203,6 +213,8 @@ class _Extraction:
 
     def _nearest_dense(self, node: Node) -> Node:
         """A slice or an expansion is read through the tensor that it views, and so is not copied."""
+        if (candidate := self._partition.base(node)) in self._written:
+            return candidate  # The kernel must see that they share memory.
         candidate = node
         while not isinstance(value := value_of(candidate), torch.Tensor) or memory_order(value) is None:
             if candidate not in self._partition.views:
@@ -215,9 +227,10 @@ class _Extraction:
             return
         value, name = value_of(node), self._names.claim(label)
         order = memory_order(value) or tuple(range(value.dim()))
+        access: Access = "inout" if node in self._written else "in"
         sizes = [self._size(expression(value.shape[axis])) for axis in order]
         shape = tuple(sympy.Mul(size.factor, *map(dim_symbol, size.dims)) for size in sizes)
-        self._inputs[node] = Port(Tensor(name, dtype_of(value, name), shape), order)
+        self._inputs[node] = Port(Tensor(name, dtype_of(value, name), shape, access), order)
 
     def _size(self, size: sympy.Expr) -> _Size:
         """A product of dims. Any other formula becomes a dim, and tracing finds its ties to the rest."""
@@ -249,6 +262,8 @@ class _Extraction:
             args, kwargs = map_aggregate((node.args, node.kwargs), self._argument)
             if name_of(node) in ("view", "_unsafe_view"):
                 function = aten.reshape.default  # Strides inside may differ from those in the graph.
+            elif name_of(node) == ATTENTION:
+                function = attend
             elif name_of(node) == CAST:
                 function, args, kwargs = aten._to_copy.default, args[:1], {"dtype": args[1]}
             self._results[node] = self._step(function, *args, **kwargs)

@@ -34,6 +34,37 @@ def is_item(node: Node) -> bool:
     return node.target is operator.getitem
 
 
+def is_view(node: Node) -> bool:
+    if is_item(node):
+        return is_view(node.all_input_nodes[0])
+    return name_of(node) == "_unsafe_view" or getattr(node.target, "is_view", False)
+
+
+def is_write(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def is_pointwise(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags
+
+
+def storage_of(node: Node) -> Node:
+    """The input or the result in whose memory it lies."""
+    while (is_view(node) or is_write(node)) and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> set[Node]:
+    """With the nodes themselves. One that `stop` accepts is included but not entered."""
+    found, pending = set[Node](), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += [] if stop(node) else node.all_input_nodes
+    return found
+
+
 def results_of(node: Node) -> list[Node]:
     """The nodes that stand for those of its results which are used."""
     if isinstance(value_of(node), list | tuple):

@@ -8,7 +8,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from kernwright.integrations.backend.values import is_item, name_of, value_of
+from kernwright.integrations.backend.values import is_view, name_of, value_of
 
 aten = torch.ops.aten
 
@@ -30,6 +30,9 @@ def write_in_place(graph: Graph) -> None:
         if writes and _is_safe(graph, target, writes, last):
             for write in writes:
                 _convert(graph, write)
+            if last.args[1] is target:
+                last.replace_all_uses_with(target)
+                graph.erase_node(last)
 
 
 def _writes(node: Node, target: Node) -> list[Node] | None:
@@ -80,15 +83,11 @@ def _is_safe(graph: Graph, target: Node, writes: list[Node], last: Node) -> bool
             if not (is_current or (_is_put_back(node) and [seen[each] for each in others] == [done])):
                 return False
             seen[node] = done = done + 1
-        elif shared and _is_view(node):
+        elif shared and is_view(node):
             seen[node] = seen[shared[0]]
         elif any(node.op == "output" or seen[source] < done for source in shared) and not is_size:
             return False
     return True
-
-
-def _is_view(node: Node) -> bool:
-    return is_item(node) or name_of(node) == "_unsafe_view" or getattr(node.target, "is_view", False)
 
 
 def _convert(graph: Graph, write: Node) -> None:
@@ -120,7 +119,7 @@ def _source(values: Node) -> Node:
     """Without a `copy` into a slice, which first clones all that the slice was taken from."""
 
     def owner(node: Node) -> Node:
-        return owner(node.all_input_nodes[0]) if _is_view(node) else node
+        return owner(node.all_input_nodes[0]) if is_view(node) else node
 
     if values.target is not aten.copy.default:
         return values

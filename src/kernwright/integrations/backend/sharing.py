@@ -1,0 +1,54 @@
+"""Decide, before a graph is cut, where its cheap values are made: once, early, or by each reader."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Graph, Node
+
+from kernwright.integrations.backend.placement import ATTENTION
+from kernwright.integrations.backend.values import is_pointwise, is_view, name_of, value_of
+
+_FACTORIES = ("arange", "scalar_tensor", "full")
+_MOST_MASK_OPERATORS = 32
+
+
+def share_views(graph: Graph) -> None:
+    """Tracing takes a view anew for each reader. A kernel should see that they read one tensor."""
+    first: dict[tuple[object, str], Node] = {}
+    for node in graph.nodes:
+        if node.op == "call_function" and is_view(node) and all(user.op != "output" for user in node.users):
+            twin = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if twin is not node:
+                node.replace_all_uses_with(twin)
+                graph.erase_node(node)
+
+
+def close_up_chains(graph: Graph) -> None:
+    """Autograd may put a product between two elementwise steps. The second follows the first at once."""
+    for node in [node for node in graph.nodes if is_pointwise(node)]:
+        operands = node.all_input_nodes
+        if any(is_pointwise(each) and len(each.users) == 1 for each in operands):
+            latest = max(operands)
+            if latest.next is not node:
+                latest.append(node)
+
+
+def copy_masks(graph: Graph) -> None:
+    """Each attention gets the arithmetic of its mask. It then skips tiles, and reads no mask."""
+    for node in [node for node in graph.nodes if name_of(node) == ATTENTION]:
+        if isinstance(mask := node.args[3], Node):
+            copies: dict[Node, Node] = {}
+            with graph.inserting_before(node):
+                node.update_arg(3, _copied(mask, copies))
+            for old in sorted(copies, reverse=True):
+                if not old.users:
+                    graph.erase_node(old)
+
+
+def _copied(node: Node, copies: dict[Node, Node]) -> Node:
+    value = value_of(node)
+    is_cheap = is_pointwise(node) or is_view(node) or name_of(node) in _FACTORIES
+    is_index = isinstance(value, torch.Tensor) and not value.is_floating_point()
+    if node not in copies and is_cheap and is_index and len(copies) < _MOST_MASK_OPERATORS:
+        copies[node] = node.graph.node_copy(node, lambda operand: _copied(operand, copies))
+    return copies.get(node, node)

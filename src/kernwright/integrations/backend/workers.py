@@ -1,0 +1,125 @@
+"""Build and check several kernels at once, each in a process, since the judge's Python holds the GIL.
+
+A server imports PyTorch once, never touches a GPU, and forks. Workers only fill the cache: the caller then asks
+it as usual, and builds whatever a worker failed to.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import functools
+import io
+import multiprocessing
+import operator
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import wait
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+# A job, and the bytes of memory that it needs.
+Job = tuple[Callable[[], object], int]
+
+_MOST_WORKERS = 16
+_START = """
+import pickle, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+import kernwright.judge.session
+from kernwright.integrations.backend.workers import serve
+serve()
+"""
+
+
+def _operator(name: str) -> Any:
+    return operator.attrgetter(name)(torch.ops)
+
+
+def count_for(device: torch.device) -> int:
+    """A CPU's checks and races use all its cores. On a GPU, a worker needs one."""
+    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS) if device.type == "cuda" else 1
+
+
+def warm_up(device: torch.device) -> None:
+    """The server's imports then overlap the caller's tracing."""
+    if count_for(device) > 1:
+        _server()
+
+
+def stop_if_unused() -> None:
+    if _server.cache_info().currsize and not _server().was_used:
+        _server().stop()
+        _server.cache_clear()
+
+
+def run(jobs: Sequence[Job], count: int, memory: int) -> None:
+    """At most `count` at a time, which together need at most `memory`."""
+    _server().run(jobs, count, memory)
+
+
+@functools.cache
+def _server() -> _Server:
+    return _Server()
+
+
+class _Server:
+    """It ends when its input closes, and so with this process."""
+
+    def __init__(self) -> None:
+        self._server = subprocess.Popen(
+            [sys.executable, "-P", "-c", _START],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        self.was_used = False
+        self._send(sys.path)
+
+    def stop(self) -> None:
+        with self._server:
+            self._server.kill()
+
+    def run(self, jobs: Sequence[Job], count: int, memory: int) -> None:
+        self.was_used = True
+        self._send((jobs, count, memory, dict(os.environ)))
+        assert self._server.stdout
+        self._server.stdout.read(1)
+
+    def _send(self, message: object) -> None:
+        pickler = pickle.Pickler(buffer := io.BytesIO())
+        pickler.dispatch_table = {**copyreg.dispatch_table, OpOverload: lambda op: (_operator, (str(op),))}
+        pickler.dump(message)
+        assert self._server.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self._server.stdin.write(buffer.getvalue())
+            self._server.stdin.flush()
+
+
+def serve() -> None:
+    done = os.dup(1)
+    os.dup2(2, 1)
+    with contextlib.suppress(EOFError):
+        while True:
+            jobs, count, memory, environment = pickle.load(sys.stdin.buffer)
+            os.environ.update(environment)
+            _run([job for job in jobs if job[1] <= memory], count, memory)
+            os.write(done, b".")
+
+
+def _run(jobs: list[Job], count: int, memory: int) -> None:
+    running: dict[Any, tuple[Any, int]] = {}
+    while jobs or running:
+        room = memory - sum(need for _, need in running.values())
+        if len(running) < count and (job := next((job for job in jobs if job[1] <= room), None)):
+            jobs.remove(job)
+            process = multiprocessing.get_context("fork").Process(target=job[0])
+            process.start()
+            running[process.sentinel] = process, job[1]
+        else:
+            for sentinel in wait(list(running)):
+                running.pop(sentinel)[0].join()
