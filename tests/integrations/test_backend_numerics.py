@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from backends import DEVICES, compiled, fresh, fused
 from random_graphs import peaked_steps, random_arguments, random_reference, seeds
 from torch.testing import assert_close
 
@@ -13,27 +14,12 @@ from kernwright.integrations.backend.report import REPORTS
 
 pytestmark = pytest.mark.needs("g++")
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+__all__ = ["fresh"]
 
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         seeds(metafunc, 3)
-
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    REPORTS.clear()
-
-
-def compiled(function, **settings):
-    return torch.compile(function, backend="kernwright", **settings)
-
-
-def fused():
-    return {name for report in REPORTS for kernel in report.kernels for name in kernel.operators}
 
 
 def gradients(function, arguments):

@@ -98,6 +98,8 @@ class HostPrinter(StatementPrinter):
             values[function.cluster] = f"kw::cluster_of<{values[function.cluster]}>"
         index_type = "int" if launch.has_32_bit_indices else "int64_t"
         instance = f"{signature.name}<{', '.join([index_type, *values.values()])}>"
+        if function.starts_early and launch.has_32_bit_indices:
+            return call("kw::launch_early", instance, grid, function.threads, 0, *arguments)
         if function.shared_bytes:
             launcher = "kw::launch_with_shared"
             if function.persistent:
@@ -146,7 +148,8 @@ class _Kernel(StatementPrinter):
         self.known.update(uniforms.items())
         self.block(function.body)
         is_template, name = bool(function.template), self.context.device_name(self.step, function.role)
-        parameters = self.context.parameters(self.step, self.used, self.index_type, restrict=is_template)
+        restrict = is_template and not function.starts_early
+        parameters = self.context.parameters(self.step, self.used, self.index_type, restrict)
         parameters |= {"parts": f"{self.partial_type}* parts"} if "parts" in self.used else {}
         declared = [*["Index first_block"] * is_template, *parameters.values(), *given]
         declared += [f"kw::Divider<Index> {divider}" for divider in self.dividers.values()]

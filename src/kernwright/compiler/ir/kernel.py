@@ -283,7 +283,8 @@ class Function:
 
     It is `given` some of the host's variables, and `tiles` such as tensor maps. It divides by its `dividers`
     with multipliers from the host, which also computes its `uniforms`. A `persistent` one gets no more blocks
-    than there are SMs. Its registers leave room for `least_resident` blocks on each.
+    than there are SMs. Its registers leave room for `least_resident` blocks on each. One that
+    `starts_early` may run beside the kernel before it until it waits for that.
     """
 
     role: str
@@ -299,6 +300,7 @@ class Function:
     tiles: tuple[Tile, ...] = ()
     persistent: bool = False
     least_resident: int = 0
+    starts_early: bool = False
 
 
 @dataclass(frozen=True)

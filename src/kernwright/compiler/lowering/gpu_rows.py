@@ -7,8 +7,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 from kernwright.compiler.ir import kernel as k
+from kernwright.compiler.ir.atoms import Operation
 from kernwright.compiler.ir.combiners import combiner
-from kernwright.compiler.ir.index import ONE, ZERO, Axis, Index, ceil_div
+from kernwright.compiler.ir.index import ONE, ZERO, Axis, Index, ceil_div, flatten
 from kernwright.compiler.ir.nouns import noun
 from kernwright.compiler.ir.scalar import Apply, Expr, Prefix
 from kernwright.compiler.ir.steps import RowKernel, Store
@@ -23,6 +24,8 @@ from kernwright.compiler.ir.tiles import (
     Variable,
     all_of,
     compare,
+    invocation,
+    span,
 )
 from kernwright.compiler.lowering.gpu_space import GpuSettings
 from kernwright.compiler.lowering.gpu_vectors import (
@@ -45,6 +48,7 @@ from kernwright.problem.model import Dims
 # Whether the row fits the registers of its threads, and how many blocks then hold it.
 RESIDENT, CLUSTER = Switch("RESIDENT"), Constant("CLUSTER")
 _IS_RESIDENT = Flag(DType.BOOL, (), RESIDENT)
+_PREFETCH = Operation("cp.async.bulk.prefetch", "prefetch_rows", 90)
 _ROW, _BOUNDS = Variable("row"), (Variable("split_start"), Variable("split_end"))
 
 
@@ -80,6 +84,15 @@ class GpuRows(GpuLowering):
         # With a position for each item, a block would take over half the registers, and so be alone.
         is_ranking = self.across and any(each.kind.startswith("arg") for each in self.kernel.reductions)
         return replace(function, least_resident=2) if is_ranking and function.threads == 512 else function
+
+    def opening(self) -> k.Block:
+        kernel, axes = self.kernel, (*self.kernel.rows, *self.kernel.columns)
+        dense = flatten([axis.index for axis in axes], [axis.extent for axis in axes])
+        is_fetched = self.settings.early and kernel.rows and not self.across
+        matrices = [load.buffer for load in kernel.loads if is_fetched and load.offset == dense]
+        sizes = kernel.row_count * kernel.row_length, ROWS * kernel.row_length
+        fetches = (invocation(_PREFETCH, span(m, ZERO), *sizes) for m in matrices if m.storage == "argument")
+        return (*map(k.Invoke, fetches), *super().opening())
 
     def launch(self, function: k.Function, arguments: Mapping[Constant, Index], is_narrow: bool) -> k.Launch:
         if self.across and not self.current.passes:

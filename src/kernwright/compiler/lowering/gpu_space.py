@@ -43,6 +43,7 @@ PARTS_FOR_A_TILE = 512
 MOST_COARSENED_LOADS = 72
 # Splitting a thread's position into coordinates costs about as much as this many loads.
 LOADS_TO_FIND_PLACE = 8
+TINY_BYTES, SHORT_GEMV_BYTES = 256 << 10, 128 << 20
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class GpuSettings(Settings):
     peeled: int = knob("rows of odd length are vectors between two scalar edges")
     transposed: int = knob("tiles of an input are transposed: 1 in registers, 2 in shared memory")
     coarsen: int = knob("rows of an image that a thread computes from the same loads", 1, off=1)
+    early: int = knob("blocks start, and fetch their rows, while the kernel before still runs", off=0)
 
     @property
     def capacity(self) -> int:
@@ -158,6 +160,7 @@ class GpuSpace(Space):
             "rows": powers_of_two(1, 256) if kernel.columns or settings.transposed else (1,),
             "items": (1,) if settings.transposed == IN_REGISTERS else items,
             "blocks": (0, *(count * n for n in powers_of_two(1, 256))) if can_split(kernel) else (0,),
+            "early": switch if self.has_clusters and not settings.blocks and settings.cluster == 1 else (0,),
             "online": switch if has_online_sums(kernel) else (0,),
             "resident": switch if kernel.columns and not settings.blocks else (0,),
             "cluster": powers_of_two(1, MAX_CLUSTER if self.has_clusters and is_one_row else 1),
@@ -208,6 +211,15 @@ class GpuSpace(Space):
             yield from (self.transposed_in_registers(), self.transposed_in_shared_memory())
 
     def default(self) -> GpuSettings:
+        """A launch costs as much as the whole of a tiny kernel, or as several percent of a GEMV."""
+        settings, kernel = self.fitted(), self.kernel
+        size = self.rows * self.length * self.read_bytes
+        has_vector = any(load.offset.axes and load.offset.axes <= {*kernel.columns} for load in kernel.loads)
+        is_gemv = has_vector and not settings.across_rows and not any(s.along_row for s in kernel.stores)
+        is_short = size <= (SHORT_GEMV_BYTES if is_gemv else TINY_BYTES)
+        return settings.changed(early=self.choices(settings)["early"][-1]) if is_short else settings
+
+    def fitted(self) -> GpuSettings:
         kernel = self.kernel
         if transposed_loads(kernel, self.dims)[1]:
             in_registers, shared = self.transposed_in_registers(), self.transposed_in_shared_memory()

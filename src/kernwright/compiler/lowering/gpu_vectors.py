@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from kernwright.compiler.ir import kernel as k
 from kernwright.compiler.ir import tiles as t
+from kernwright.compiler.ir.atoms import Operation
 from kernwright.compiler.ir.index import ZERO, Axis, Binary, Index, product, smaller
 from kernwright.compiler.ir.kernel_walk import expressions_in, operands, roots_of, statements_in
 from kernwright.compiler.ir.nouns import noun
@@ -46,6 +47,9 @@ def constants(**values: Index | int) -> dict[Constant, Index]:
     return {Constant(name): Index.of(value) for name, value in values.items()}
 
 
+AWAIT_EARLIER = Operation("griddepcontrol.wait", "await_earlier_kernels", 90)
+
+
 class GpuLowering(RowLowering):
     """Builds one kernel, and notes what its launcher must test before it picks the instance with vectors."""
 
@@ -67,7 +71,7 @@ class GpuLowering(RowLowering):
         self.blocks: tuple[Index, ...] = ()
 
     def function(self, role: str) -> k.Function:
-        body, threads = tuple(self.statements), self.settings.threads * self.settings.rows
+        body, threads = (*self.opening(), *self.statements), self.settings.threads * self.settings.rows
         return k.Function(
             role,
             body,
@@ -76,7 +80,11 @@ class GpuLowering(RowLowering):
             threads,
             dividers=_divisors(body, self.walked),
             uniforms=uniforms_of(body),
+            starts_early=bool(self.settings.early),
         )
+
+    def opening(self) -> k.Block:
+        return (k.Invoke(t.invocation(AWAIT_EARLIER)),) * self.settings.early
 
     def launch(self, function: k.Function, arguments: Mapping[Constant, Index], is_narrow: bool) -> k.Launch:
         blocks = tuple(t.specialised(t.specialised(size, self.constants), arguments) for size in self.blocks)

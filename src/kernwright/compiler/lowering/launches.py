@@ -72,7 +72,7 @@ def lower_side_by_side(
     block = Variable("own_block")
     parts = [Elementwise(with_fast_functions(each, fast), settings, dims, block) for each in step.members]
     ends = [Variable(f"end{number}") for number in range(1, len(parts) + 1)]
-    body: list[k.Statement] = []
+    body: list[k.Statement] = [*parts[0].opening()]
     for part, start, end in zip(parts, (ZERO, *(end.index for end in ends)), ends, strict=False):
         own = (k.Define(block, BLOCK.index - start), *part.statements, k.Exit("function"))
         body += [k.Define(end, start + product(part.blocks)), k.If(compare(BLOCK, "<", end), own)]

@@ -224,6 +224,7 @@ def group_nodes(
     reads, dims = stored_inputs(graph, buffers), graph.problem.dims
     groups: list[Group] = []
     group_of: dict[Node, Group] = {}
+    singles: list[Group] = []
     last_reader: dict[Node, Group] = {}
     depths: dict[Node, int] = {}
     for node in graph.nodes:
@@ -233,7 +234,11 @@ def group_nodes(
         producers = list(dict.fromkeys(group_of[read] for read in reads[node] if read in group_of))
         work = node.inputs[0].size if _crossed_axes(node) else product(_domain(node))
         large = [read for read in reads[node] if 2 * read.size.at(dims) > work.at(dims)]
+        if isinstance(node, Reduce) and _crossed_axes(node):
+            # Matrices that multiply one vector.
+            large += [read for read in reads[node] if read.size != 1 and read.size * node.size == work]
         siblings = [last_reader[read] for read in large if read in last_reader] + groups * as_one
+        siblings += singles[-1:] if work == 1 else []
         candidates = dict.fromkeys([*reversed(producers), *siblings] if fused and _is_fusable(node) else [])
         within = {
             each: depths[node] + max((each.depths.get(r, 0) for r in reads[node]), default=0)
@@ -251,6 +256,7 @@ def group_nodes(
         group.members.append(node)
         group.depths[node] = within.get(group, depths[node])
         group_of[node] = group
+        singles += [group] * (work == 1 and len(group.members) == 1)
         last_reader.update(dict.fromkeys(large, group))
         for producer in producers:
             if producer is not group:

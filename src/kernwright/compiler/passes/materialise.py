@@ -33,6 +33,7 @@ MAX_OPERATIONS = 96
 MAX_LOADS = 40
 # Passes recurse over an expression, and this keeps them far inside Python's limit.
 MAX_DEPTH = 96
+_MANY_READS = 256
 
 
 def strided_source(node: Node) -> tuple[Node, Index, tuple[Index, ...]] | None:
@@ -168,6 +169,12 @@ def stored_nodes(graph: Graph, results: Iterable[Node], fused: bool, repeats: bo
         is_uniform = node.size == 1 and not loads
         is_repeated = (
             not repeats and not is_uniform and reuse[node] >= 2 * size and recipe.cost >= TRANSCENDENTAL_COST
+        )
+        # A normalised vector before a GEMV. The kernel that finds the norm can store it.
+        is_repeated |= (
+            not repeats
+            and 1 < size <= reuse[node] // _MANY_READS
+            and any(isinstance(path[0], Reduce | Map) and path[0].size.at(dims) < size for path in loads)
         )
         is_shared = len(readers[node]) > 1 and (
             large_reads > 2 or any(isinstance(n, Reduce) for n in operations)

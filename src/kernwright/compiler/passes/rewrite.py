@@ -112,8 +112,12 @@ def depth(node: Contraction) -> Index:
 
 def expand_contractions(graph: Graph, chosen: Callable[[Contraction], bool] = lambda node: True) -> Graph:
     """Write the chosen matrix products and convolutions as sums of products."""
+    casts: dict[tuple[Node, DType], Node] = {}
 
     def change(_: Node, node: Node) -> Node:
+        # Each product has cast its operands for itself.
+        if isinstance(node, Map) and node.op in ("cast", node.dtype.value):
+            return casts.setdefault((node.inputs[0], node.dtype), node)
         if not isinstance(node, Contraction) or not chosen(node):
             return node
         a, b = factors(node)

@@ -27,8 +27,8 @@ from kernwright.integrations.backend.values import (
 
 Calls = Mapping[Node, tuple[Site, Runner]]
 
-# A run's results are all allocated before it, and its inputs freed after it. Past this, that costs more memory
-# than another call costs time.
+# A run's results are all allocated before it, and its inputs freed after it. Past this, that costs more
+# memory than another call costs time.
 _MOST_RUN_BYTES = 64 << 20
 
 

@@ -1,6 +1,7 @@
 """Give `scaled_dot_product_attention` the operands that its fastest kernels take, before PyTorch picks one.
 
-Traced code cannot look at a mask, so transformers passes one always, and repeats the heads of the keys for it.
+Traced code cannot look at a mask, so transformers passes one always, and repeats the heads of the keys for
+it.
 """
 
 from __future__ import annotations
@@ -28,11 +29,13 @@ from kernwright.integrations.backend.values import ancestors, hints, inverse, me
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 # Each gives the same result whenever it runs, and writes nothing.
 _PURE = frozenset(
-    """arange ones zeros full new_ones new_zeros ones_like getitem unsqueeze squeeze expand view reshape to bool
-    long contiguous transpose repeat_interleave add sub floordiv abs cumsum diff cat tril triu eq ne lt le gt ge
-    and_ or_ __and__ __or__ invert logical_and logical_or logical_not size""".split()  # noqa: SIM905
+    """arange ones zeros full new_ones new_zeros ones_like getitem unsqueeze squeeze expand view reshape to
+    bool long contiguous transpose repeat_interleave add sub floordiv abs cumsum diff cat tril triu eq ne lt
+    le gt ge
+    and_ or_ and or invert logical_and logical_or logical_not size""".split()  # noqa: SIM905
 )
-# With fewer, PyTorch's kernels leave most of a GPU idle. With more and no mask, they are about as fast as ours.
+# With fewer, PyTorch's kernels leave most of a GPU idle. With more and no mask, they are about as fast as
+# ours.
 _FEW_QUERIES = 16
 
 
@@ -100,7 +103,7 @@ def _simplified(
         mask = (
             mask.to(dtype) if mask is not None and mask.is_floating_point() and query.dtype != dtype else mask
         )
-        result = attention(query.to(dtype), key.to(dtype), value.to(dtype), mask, is_causal, scale)
+        result: Tensor = attention(query.to(dtype), key.to(dtype), value.to(dtype), mask, is_causal, scale)
     else:
         if mask is not None and hints(mask.stride()[-1:]) != [1]:
             mask = mask.contiguous()  # or no fused kernel takes it
@@ -148,7 +151,7 @@ def _constant(mask: Node) -> str | None:
         values: dict[Node, Any] = {}
         for node in filter(needed.__contains__, mask.graph.nodes):
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-            function: Any = getattr(Tensor, called(node)) if node.op == "call_method" else node.target
+            function: Any = getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
             values[node] = function(*args, **kwargs)
         kept = values[mask]
         if kept.all():

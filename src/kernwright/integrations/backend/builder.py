@@ -13,12 +13,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import sympy
 import torch
 
 from kernwright import targets
 from kernwright.compiler.frontend import trace
 from kernwright.compiler.ir import graph as nodes
 from kernwright.compiler.ir.graph import Graph
+from kernwright.dtypes import DType
 from kernwright.errors import BadInput, Error
 from kernwright.integrations.backend import workers
 from kernwright.integrations.backend.options import Options
@@ -38,6 +40,7 @@ from kernwright.integrations.kernel import BoundKernel, target_on
 from kernwright.integrations.tf32 import Tf32
 from kernwright.judge.memory import available_bytes
 from kernwright.machine import Kind, Target
+from kernwright.problem.model import Problem, Tensor
 from kernwright.problem.record import problem_from_json, problem_to_json
 from kernwright.problem.running.execution import torch_dtype
 from kernwright.search.gate import Gate
@@ -222,6 +225,14 @@ class Builder:
             None, source=checked.source.name, problem=problem_to_json(graph.problem), notes=notes
         )
         return record | {checked.source.name: checked.source.read_bytes()}
+
+
+def rehearse() -> None:
+    """The first trace imports and registers much, which workers then inherit."""
+    vector = Tensor("x", DType.F32, (sympy.Integer(2),))
+    result = Tensor("out", DType.F32, None, "out", returned=True)
+    trace(Problem("rehearsal", (vector, result), (), ({},), lambda given: (given["x"].softmax(0),)), "cuda")
+    _fingerprint()
 
 
 def _build_alone(options: Options, tf32: Tf32, threads: int, subgraph: Subgraph) -> None:

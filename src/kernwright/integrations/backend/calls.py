@@ -18,7 +18,7 @@ def example(node: Any) -> Any:
 def called(node: Node) -> str:
     """The name of a method, or of a function of PyTorch or Python. Empty for anything else."""
     if node.op == "call_method":
-        return str(node.target)
+        return str(node.target).removeprefix("__").removesuffix("__")
     home = getattr(node.target, "__module__", None) or ""
     is_known = node.op == "call_function" and home in ("torch", "torch._C._nn", "_operator")
     return node.target.__name__ if is_known else ""  # type: ignore[union-attr]

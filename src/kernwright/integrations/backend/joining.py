@@ -28,7 +28,7 @@ def join(partition: Partition) -> None:
     ]
     for product in filter(placement.joins_neighbours, products):
         if name_of(product) == ATTENTION:
-            _take_operands(partition, product, _is_indexing)
+            _take_mask(partition, product)
         else:
             _join_attention(partition, product)
             _take_operands(partition, product, _is_dequantizing)
@@ -58,7 +58,7 @@ def _only_reader(partition: Partition, members: Sequence[Node]) -> Group | None:
 
 
 def _pass_on_casts(partition: Partition, group: Group) -> None:
-    """The first steps of the next norm have joined the product before it. They would double what it stores."""
+    """The first steps of the next norm have joined the product before it, and double what it stores."""
     for node in group.members[:0:-1]:
         operands, reader = _tensors(node.all_input_nodes), _only_reader(partition, [node])
         if len(operands) == 1 and _is_elementwise(node) and reader and reader is not group:
@@ -76,10 +76,14 @@ def _inputs(partition: Partition, group: Group) -> Iterator[Node]:
     return (partition.base(operand) for operand in operands if partition.owner(operand) is not group)
 
 
-def _is_indexing(partition: Partition, group: Group, operand: Node) -> bool:
-    return all(
-        is_light(node) and not value_of(results_of(node)[0]).is_floating_point() for node in group.members
-    )
+def _take_mask(partition: Partition, attention: Node) -> None:
+    """The arithmetic on indices that only it reads."""
+    own = _group(partition, attention)
+    maker = partition.owner(mask) if isinstance(mask := attention.args[3], Node) else None
+    for node in reversed(list(maker.members)) if maker else ():
+        is_indexing = is_light(node) and not value_of(results_of(node)[0]).is_floating_point()
+        if is_indexing and partition.readers(node) <= {*own.members}:
+            partition.move([node], own)
 
 
 def _is_dequantizing(partition: Partition, group: Group, operand: Node) -> bool:
@@ -132,8 +136,9 @@ def _join_attention(partition: Partition, second: Node) -> None:
 def _join_epilogue(partition: Partition, product: Node) -> None:
     own, placement = _group(partition, product), partition.placement
     readers = sorted(partition.readers(product))
-    group, *siblings = [*dict.fromkeys(filter(None, map(partition.owner, readers))), None]
-    for sibling in filter(None, siblings):
+    groups: list[Group] = list(dict.fromkeys(each for each in map(partition.owner, readers) if each))
+    group = groups[0] if groups else None
+    for sibling in groups[1:]:
         if group and all(map(_is_elementwise, (*group.members, *sibling.members))):
             first, second = sorted((group, sibling), key=lambda each: each.members[-1])
             group = second if partition.move(first.members, second) else group

@@ -21,7 +21,16 @@ from kernwright.integrations.backend.calls import (
 )
 from kernwright.integrations.backend.values import hints
 
-_PARAMETERS = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction")
+_PARAMETERS = (
+    "input",
+    "target",
+    "weight",
+    "size_average",
+    "ignore_index",
+    "reduce",
+    "reduction",
+    "label_smoothing",
+)
 _NO_REDUCTION = 0
 # Logits beyond this many are computed again, this many at a time. That costs a fourth product.
 MOST_LOGITS = 1 << 26
@@ -80,7 +89,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, target, peak, rest = ctx.saved_tensors
-        scale, (rows, classes) = torch.where(target == ctx.ignored, 0, gradient), hints([len(x), len(weight)])
+        scale, (rows, classes) = (
+            torch.where(target == ctx.ignored, 0, gradient),
+            hints([x.shape[0], weight.shape[0]]),
+        )
         width = math.ceil(classes / math.ceil(rows * classes / MOST_LOGITS) / _CHUNK_UNIT) * _CHUNK_UNIT
         of_x, of_weight, of_bias = None, [], []
         for start in range(0, classes, width):
@@ -139,7 +151,11 @@ def fuse_losses(module: GraphModule) -> None:
         is_usual = all(option in (None, 0.0) for option in given.values()) and isinstance(ignored, int)
         if not is_usual or example(logits).dim() != 2 or example(target).dtype != torch.int64:
             continue
-        if 0 in hints(example(logits).shape) or any(given.get(name) is not None for name in _PARAMETERS[3:6]):
+        if (
+            0 in hints(example(logits).shape)
+            or given.get("size_average") is False
+            or given.get("reduce") is False
+        ):
             continue
         options = target, ignored, reduction, example(node).dtype
         if linear := _linear_before(logits):

@@ -1,9 +1,9 @@
 """Gather a graph's operators into the groups that become kernels.
 
-A group runs where its last operator stood, and grows until something outside it reads one of its results. So no
-path leaves a group and comes back, and a model's repeated layers give equal groups. Views belong to no group:
-whoever reads one, makes it. A matmul of a few rows is a reduction like any other. Larger products start alone,
-and `joining.py` gives them their neighbours.
+A group runs where its last operator stood, and grows until something outside it reads one of its results. So
+no path leaves a group and comes back, and a model's repeated layers give equal groups. Views belong to no
+group: whoever reads one, makes it. A matmul of a few rows is a reduction like any other. Larger products
+start alone, and `joining.py` gives them their neighbours.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A convolution whose windows tile the image is a matmul. cuDNN pads its three channels, and is far slower."""
+"""A convolution whose windows tile the image is a matmul. cuDNN pads its few channels, and is slower."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
-from kernwright.integrations.backend.values import ancestors, is_item, name_of, value_of
+from kernwright.integrations.backend.values import ancestors, is_item, name_of, results_of, value_of
 
 # Step functions whose results are floats.
 _STEPS = frozenset(
@@ -21,7 +21,8 @@ def seen_by_steps(graph: Graph) -> set[Node]:
     """The nodes whose last bits can decide a comparison, an index, another step function or a pole."""
 
     def is_step(node: Node) -> bool:
-        results = [each for each in tree_leaves(value_of(node)) if isinstance(each, torch.Tensor)]
+        used = tree_leaves([value_of(result) for result in results_of(node) if node.op != "output"])
+        results = [each for each in used if isinstance(each, torch.Tensor)]
         is_rounded_division = name_of(node) == "div" and node.kwargs.get("rounding_mode") is not None
         return (
             name_of(node) in _STEPS or is_rounded_division or not all(r.is_floating_point() for r in results)

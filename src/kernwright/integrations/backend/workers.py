@@ -1,7 +1,7 @@
 """Build and check several kernels at once, each in a process, since the judge's Python holds the GIL.
 
-A server imports PyTorch once, never touches a GPU, and forks. Workers only fill the cache: the caller then asks
-it as usual, and builds whatever a worker failed to.
+A server imports PyTorch once, never touches a GPU, and forks. Workers only fill the cache: the caller then
+asks it as usual, and builds whatever a worker failed to.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
@@ -31,6 +31,8 @@ _START = """
 import pickle, sys
 sys.path[:] = pickle.load(sys.stdin.buffer)
 import kernwright.judge.session
+from kernwright.integrations.backend.builder import rehearse
+rehearse()
 from kernwright.integrations.backend.workers import serve
 serve()
 """
@@ -112,14 +114,35 @@ def serve() -> None:
 
 
 def _run(jobs: list[Job], count: int, memory: int) -> None:
-    running: dict[Any, tuple[Any, int]] = {}
-    while jobs or running:
-        room = memory - sum(need for _, need in running.values())
-        if len(running) < count and (job := next((job for job in jobs if job[1] <= room), None)):
-            jobs.remove(job)
-            process = multiprocessing.get_context("fork").Process(target=job[0])
-            process.start()
-            running[process.sentinel] = process, job[1]
-        else:
-            for sentinel in wait(list(running)):
-                running.pop(sentinel)[0].join()
+    """A worker takes one job after another, since a GPU's context takes seconds to make."""
+    idle: list[Connection] = []
+    busy: dict[Any, int] = {}
+    waiting, context = list(range(len(jobs))), multiprocessing.get_context("fork")
+    while waiting or busy:
+        fitting = (number for number in waiting if jobs[number][1] <= memory - sum(busy.values()))
+        if len(busy) < count and (number := next(fitting, None)) is not None:
+            if not idle:
+                ours, theirs = context.Pipe()
+                with theirs:
+                    context.Process(target=_work, args=(jobs, theirs), daemon=True).start()
+                idle.append(ours)
+            waiting.remove(number)
+            idle[-1].send(number)
+            busy[idle.pop()] = jobs[number][1]
+            continue
+        ready: list[Any] = wait(list(busy))
+        for connection in ready:
+            del busy[connection]
+            with contextlib.suppress(EOFError, ConnectionError):
+                connection.recv()
+                idle.append(connection)
+    for process in multiprocessing.active_children():
+        process.kill()
+        process.join()
+
+
+def _work(jobs: list[Job], connection: Connection) -> None:
+    while True:
+        jobs[connection.recv()][0]()
+        torch.cuda.empty_cache()
+        connection.send(None)

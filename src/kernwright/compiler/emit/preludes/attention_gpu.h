@@ -171,6 +171,7 @@ struct MergedElement {
 
 template <class Work>
 __global__ void __launch_bounds__(128) merge_attention_kernel(int64_t first_block, Work work, AttentionGrid grid) {
+  await_earlier_kernels();
   int64_t number = (first_block + blockIdx.x) * 128 + threadIdx.x;
   const int column = peel(number, grid.width);
   const int64_t first = number * grid.splits;
@@ -385,7 +386,7 @@ inline int launch_plain_attention(const Work& work, const AttentionGrid& grid, S
 template <class Work>
 inline int complete_attention(const Work& work, AttentionGrid grid, Stream stream) {
   const int64_t blocks = grid.splits > 1 ? ceil_div(int64_t(grid.heads) * grid.rows() * grid.width, 128) : 0;
-  if (const int status = launch_grid(merge_attention_kernel<Work>, blocks, 128, stream, work, grid)) return status;
+  if (const int status = launch_early(merge_attention_kernel<Work>, blocks, 128, 0, stream, work, grid)) return status;
   if constexpr (Work::HAS_FLOOR) {
     using Tile = PlainTiles<4, 128, 0>;
     grid.tiles = ceil_div(grid.rows(), Tile::rows), grid.splits = 1, grid.repairs = true;

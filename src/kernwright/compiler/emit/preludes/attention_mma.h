@@ -220,6 +220,7 @@ template <class Tile, class Work>
 __global__ void __launch_bounds__(Tile::warps * 32) mma_attention_kernel(int, Work work, AttentionGrid grid) {
   using T = typename Work::Key;
   constexpr int STRIPS = Tile::strips, KEYS = Tile::keys, STEP = Tile::across * KEYS, PARTS = Work::PRODUCTS + Work::HAS_RESULT;
+  await_earlier_kernels();
   auto& shared = shared_at<MmaAttentionShared<Tile, Work>>(0);
   const auto halves = [](auto& tile) { return reinterpret_cast<T(*)[Tile::pitch]>(tile); };
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -335,8 +336,8 @@ template <class Tile, class Work>
 inline int mma_attention(const Work& work, const AttentionShape& shape, void* scratch, Stream stream) {
   if (!shape.is_addressable() || shape.rows() / Tile::rows >= 1 << 30) return Status::BAD_DIMS;
   const AttentionGrid grid(shape, Tile::rows, Tile::blocks, scratch);
-  if (const int status = launch_with_shared(mma_attention_kernel<Tile, Work>, int64_t(grid.heads) * grid.tiles * grid.splits,
-                                            Tile::warps * 32, sizeof(MmaAttentionShared<Tile, Work>), stream, work, grid))
+  if (const int status = launch_early(mma_attention_kernel<Tile, Work>, int64_t(grid.heads) * grid.tiles * grid.splits,
+                                      Tile::warps * 32, sizeof(MmaAttentionShared<Tile, Work>), stream, work, grid))
     return status;
   return complete_attention(work, grid, stream);
 }

@@ -27,6 +27,45 @@ inline int launch(void (*kernel)(Parameters...), dim3 grid, int threads, Stream 
   return status_of(cudaLaunchKernel((const void*)kernel, grid, dim3(threads), addresses, 0, stream));
 }
 
+// As launch, but from sm_90 on the kernel may start before the one ahead of it has ended. It must call
+// await_earlier_kernels before it reads or writes memory.
+template <class Index, class... Parameters>
+inline int launch_early(void (*kernel)(Index, Parameters...), int64_t blocks, int threads, int shared_bytes,
+                        Stream stream, std::common_type_t<Parameters>... arguments) {
+  if (blocks == 0) return Status::OK;
+  Index first_block = 0;
+  void* addresses[] = {&first_block, &arguments...};
+  if (shared_bytes)
+    if (const cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes))
+      return status_of(error);
+#if defined(__CUDA_ARCH_LIST__) && !defined(KERNWRIGHT_EMULATOR)
+  constexpr int built_for[] = {__CUDA_ARCH_LIST__};
+  cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {dim3(unsigned(blocks)), dim3(threads), size_t(shared_bytes), stream, &early, built_for[0] >= 900};
+  return status_of(cudaLaunchKernelExC(&config, (const void*)kernel, addresses));
+#else
+  return status_of(cudaLaunchKernel((const void*)kernel, dim3(unsigned(blocks)), dim3(threads), addresses, shared_bytes, stream));
+#endif
+}
+
+// Lets the next kernel's blocks start too. The compiler may move a load through a __restrict__ pointer above this.
+KW_INLINE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900 && defined(__NVCC__) && !defined(KERNWRIGHT_EMULATOR)
+  asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Starts this block's rows of a matrix on their way to L2. That is safe even while another kernel writes them.
+template <class T>
+KW_INLINE void prefetch_rows(const T* matrix, int64_t elements, int64_t share) {
+#if __CUDA_ARCH__ >= 900 && defined(__NVCC__) && !defined(KERNWRIGHT_EMULATOR)
+  const int64_t first = blockIdx.x * share, count = elements - first < share ? elements - first : share;
+  if (threadIdx.x == 0 && count > 0 && (uintptr_t(matrix + first) | count * sizeof(T)) % 16 == 0)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(matrix + first), "r"(int(count * sizeof(T))));
+#endif
+}
+
 // The workspace of solve: one for each calling thread and device, grown when a call needs more, and freed
 // when the thread ends.
 static void* kept_workspace(size_t bytes) {

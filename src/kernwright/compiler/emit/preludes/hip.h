@@ -27,6 +27,15 @@ inline int launch(void (*kernel)(Parameters...), dim3 grid, int threads, Stream 
   return status_of(hipLaunchKernel((const void*)kernel, grid, dim3(threads), addresses, 0, stream));
 }
 
+// HIP starts a kernel only when the one ahead of it has ended.
+template <class Index, class... Parameters>
+inline int launch_early(void (*kernel)(Index, Parameters...), int64_t blocks, int threads, int /*shared_bytes*/,
+                        Stream stream, std::common_type_t<Parameters>... arguments) {
+  return launch(kernel, dim3(unsigned(blocks)), threads, stream, Index(0), arguments...);
+}
+
+KW_INLINE void await_earlier_kernels() {}
+
 // The workspace of solve: one for each calling thread and device, grown when a call needs more, and freed
 // when the thread ends.
 static void* kept_workspace(size_t bytes) {

@@ -1,0 +1,94 @@
+"""The back end in the ways that models are really trained."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from backends import DEVICES, assert_no_trouble, assert_trains_alike, compiled, fresh, fused, kernels
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import kernwright
+
+__all__ = ["fresh"]
+
+pytestmark = pytest.mark.needs("g++")
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_checkpoint_is_computed_again_under_autocast(device):
+    model = Checkpointed(nn.Linear(8, 8, bias=False), nn.SiLU(), nn.Linear(8, 8, bias=False)).to(device)
+    with torch.autocast(device, torch.bfloat16):
+        assert_trains_alike(model, torch.randn(5, 8, device=device), tolerance=0.03)
+    assert "silu" in {name for kernel in kernwright.backend_reports()[1].kernels for name in kernel.operators}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_new_lengths_need_no_new_kernels(device):
+    def model(x, target):
+        logits = head(x)
+        return functional.cross_entropy(logits.flatten(0, 1), target.flatten()), logits.tanh()
+
+    head, fast = nn.Linear(8, 11, bias=False, device=device), compiled(model)
+    for length in (5, 9, 2, 33):
+        given = torch.randn(3, length, 8, device=device), torch.randint(11, (3, length), device=device)
+        for tensor in given:
+            torch._dynamo.mark_dynamic(tensor, 1)
+        assert_close(*(torch.autograd.grad(f(*given)[0], head.weight) for f in (fast, model)))
+    assert [report.kind for report in kernwright.backend_reports()] == ["forward", "backward"]
+    assert {"nll_loss_forward", "tanh_backward"} <= fused() and kernels()
+    assert_no_trouble()
+
+
+_RANKS = """
+import copy, os, sys, torch, torch.distributed as dist, torch.multiprocessing as mp
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+import kernwright.integrations.backend
+
+class Layer(nn.Linear):
+    def forward(self, x):
+        return nn.functional.gelu(super().forward(x))
+
+def train(rank):
+    dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    plain = nn.Sequential(*(Layer(8, 8, bias=False) for _ in range(2)))
+    replicated, sharded, x = copy.deepcopy(plain), copy.deepcopy(plain), torch.randn(2, 5, 8)
+    (plain(x).sum() / 2).backward()
+    parallel = nn.parallel.DistributedDataParallel(replicated)
+    torch.compile(parallel, backend="kernwright")(x[rank]).sum().backward()
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for layer in sharded:
+        layer.compile(backend="kernwright")
+        fully_shard(layer, mesh=mesh)
+    fully_shard(sharded, mesh=mesh)(x[rank]).sum().backward()
+    for wanted, first, second in zip(*(model.parameters() for model in (plain, replicated, sharded))):
+        torch.testing.assert_close([first.grad, second.grad.full_tensor()], [wanted.grad] * 2)
+    reports = kernwright.backend_reports()
+    assert reports and all(report.kernels for report in reports), list(map(str, reports))
+    os._exit(0)
+
+mp.start_processes(train, nprocs=2, start_method="fork")
+"""
+
+
+def test_ddp_and_fsdp_ranks_share_one_cache(tmp_path):
+    environment = os.environ | {
+        "XDG_CACHE_HOME": str(tmp_path),
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    command = [sys.executable, "-c", _RANKS, str(tmp_path / "rendezvous")]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert len(list(tmp_path.glob("kernwright/subgraphs/entries/*/best.cpp"))) == 2
