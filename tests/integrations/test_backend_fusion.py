@@ -185,7 +185,11 @@ def test_cross_entropy_saves_no_logits_and_makes_no_zeros(device, monkeypatch):
         ]
         assert_close(*(torch.autograd.grad(total, leaves) for total in totals), atol=1e-4, rtol=1e-4)
     alone, _, both = kernwright.backend_reports()[-3:]
-    assert ["add" in report.kernels[0].operators for report in (alone, both)] == [False, True]
+    assert [any({"exp", "add"} <= {*each.operators} for each in r.kernels) for r in (alone, both)] == [
+        False,
+        True,
+    ]
+    assert left()["mm_into"].places == 2
     assert_no_trouble()
     if device == "cpu":
         with pytest.raises(IndexError):

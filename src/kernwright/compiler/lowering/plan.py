@@ -39,6 +39,7 @@ from kernwright.compiler.passes.attention.recognise import fuse_attention
 from kernwright.compiler.passes.channels_last import with_channels_last
 from kernwright.compiler.passes.chunks import chunk_recurrences
 from kernwright.compiler.passes.epilogues import Joining, with_epilogue
+from kernwright.compiler.passes.memory_order import in_memory_order
 from kernwright.compiler.passes.narrowing import narrow_operands
 from kernwright.compiler.passes.operands import with_prologues
 from kernwright.compiler.passes.program import Program, make_program, plan_workspace, unique_names
@@ -195,7 +196,7 @@ def make_plan(graph: Graph, target: Target, libraries: Collection[str] = (), rew
         graph = chunk_recurrences(graph, _ENOUGH_STATE * target.hardware.multiprocessors)
 
     def prepared(each: Graph) -> Graph:
-        each = prepare_contractions(each, target, "cudnn" in libraries, rewrites)
+        each = in_memory_order(prepare_contractions(each, target, "cudnn" in libraries, rewrites))
         return pad_before_scans(
             separate_windows(each, _DENSEST_VECTOR_STRIDE) if target.kind == "cpu" else each
         )

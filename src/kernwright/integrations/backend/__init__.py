@@ -26,9 +26,15 @@ from kernwright.integrations.backend.losses import fuse_losses
 from kernwright.integrations.backend.options import Options
 from kernwright.integrations.backend.patches import multiply_patches
 from kernwright.integrations.backend.rounding import save_matched_operands
-from kernwright.integrations.backend.sharing import close_up_chains, copy_masks, share_views
+from kernwright.integrations.backend.sharing import (
+    close_up_chains,
+    copy_factories,
+    copy_masks,
+    keep_views_in_backward,
+    share_views,
+)
 from kernwright.integrations.backend.tangents import Boxed, for_given_tangents, place_of_loss, without_zeros
-from kernwright.integrations.backend.writes import write_in_place
+from kernwright.integrations.backend.writes import stack_in_place, write_in_place
 
 
 def backend(
@@ -81,6 +87,7 @@ class _Passes:
         if self.options.cuda_graphs:
             self.graphs.admit(joint)
         save_matched_operands(joint.graph, kwargs["num_fwd_outputs"])
+        keep_views_in_backward(joint.graph, kwargs["num_fwd_outputs"])
         return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
     def forward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
@@ -91,8 +98,10 @@ class _Passes:
 
     def _compiled(self, kind: str, module: GraphModule) -> Boxed:
         share_views(module.graph)
+        copy_factories(module.graph)
         if kind == "backward":
             close_up_chains(module.graph)
+            stack_in_place(module.graph)
         if kind == "inference":
             copy_masks(module.graph)
             write_in_place(module.graph)

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from kernwright.integrations.backend.partition import Group, Partition
-from kernwright.integrations.backend.placement import ATTENTION, CAST, is_free, is_light
+from kernwright.integrations.backend.placement import ATTENTION, CAST, is_free, is_light, sums_rows
 from kernwright.integrations.backend.values import hints, is_pointwise, name_of, results_of, value_of
 
 _WIDEST_HEAD = 256
@@ -153,7 +153,7 @@ def _join_epilogue(partition: Partition, product: Node) -> None:
         and hints(value_of(product).shape)[-1] >= _LONG_ROW
         and all(_size(result) < _size(product) for result in _outputs(partition, group))
     )
-    is_elementwise = all(_is_elementwise(node) or _sums_rows(node) for node in others) and all(
+    is_elementwise = all(_is_elementwise(node) or sums_rows(node) for node in others) and all(
         _size(results_of(node)[0]) == _size(product) for node in direct if _is_elementwise(node)
     )
     if (
@@ -162,11 +162,6 @@ def _join_epilogue(partition: Partition, product: Node) -> None:
         or (is_elementwise and any(map(_is_elementwise, direct)))
     ):
         partition.move(own.members, group)
-
-
-def _sums_rows(node: Node) -> bool:
-    """As the gradient of a bias does."""
-    return name_of(node) == "sum" and node.args[1:2] == ([0],)
 
 
 def _outputs(partition: Partition, group: Group) -> list[Node]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Graph, Node
 
-from kernwright.integrations.backend.placement import LOOKUPS, Placement, Reason, is_light
+from kernwright.integrations.backend.placement import LOOKUPS, Placement, Reason, is_light, sums_rows
 from kernwright.integrations.backend.values import (
     is_item,
     is_write,
@@ -44,6 +44,7 @@ class Partition:
         self._owners: dict[Node, Group] = {}
         self._position = {node: position for position, node in enumerate(graph.nodes)}
         self._writes: list[Node] = []
+        self._sums: list[Node] = []
         self._after_products: set[Node] = set()
         for node in graph.nodes:
             if node in self.views or is_item(node) or placement.is_size(node):
@@ -51,6 +52,11 @@ class Partition:
             if node.op == "call_function" and (reason := banned.get(node) or placement.reason_to_stay(node)):
                 self.left[node] = reason
             self._order_with_writes(node)
+            if node in self.left or (node.op == "call_function" and placement.is_wide_product(node)):
+                # Nothing is gained by keeping the operand of a column sum alive for what reads the sum.
+                self._close(self._producers(self._sums))
+                self._sums.clear()
+            self._sums += [node] * sums_rows(node)
             if node.op == "call_function" and node not in self.left:
                 self._add(node)
             else:

@@ -113,7 +113,7 @@ class Placement:
         ):
             return Reason("not an ATen operator")
         is_library = name not in (*OPERATORS, ATTENTION) and any(word in name for word in _LIBRARY_WORDS)
-        if is_library:
+        if is_library or (name in MATRIX_PRODUCTS and target._overloadname == "dtype"):
             return Reason("PyTorch has a tuned kernel for it")
         if name in _SCATTERS:
             return Reason(SCATTERS_OR_SORTS)
@@ -215,6 +215,11 @@ def has_wgmma(device: torch.device) -> bool:
 def is_light(node: Node) -> bool:
     """Whether each element of its result needs only a few of its operands'."""
     return is_pointwise(node) or name_of(node) in _ONE_PASS | _WRITES | {"arange", "scalar_tensor", "full"}
+
+
+def sums_rows(node: Node) -> bool:
+    """As the gradient of a bias does."""
+    return name_of(node) == "sum" and node.args[1:2] == ([0],)
 
 
 def _is_plain_write(node: Node) -> bool:

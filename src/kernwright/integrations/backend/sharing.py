@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import torch
 from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
 
 from kernwright.integrations.backend.placement import ATTENTION
-from kernwright.integrations.backend.values import is_pointwise, is_view, name_of, value_of
+from kernwright.integrations.backend.values import (
+    ancestors,
+    is_pointwise,
+    is_view,
+    memory_order,
+    name_of,
+    value_of,
+)
 
 _FACTORIES = ("arange", "scalar_tensor", "full")
 _MOST_MASK_OPERATORS = 32
@@ -21,6 +29,31 @@ def share_views(graph: Graph) -> None:
             if twin is not node:
                 node.replace_all_uses_with(twin)
                 graph.erase_node(node)
+
+
+def copy_factories(graph: Graph) -> None:
+    """A kernel computes a range or a constant for less than it would load it."""
+    for node in [node for node in graph.nodes if name_of(node) in _FACTORIES and len(node.users) > 1]:
+        if all(is_pointwise(user) for user in node.users):
+            for user in list(node.users):
+                with graph.inserting_before(user):
+                    user.replace_input_with(node, graph.node_copy(node))
+            graph.erase_node(node)
+
+
+def keep_views_in_backward(joint: Graph, forward_outputs: int) -> None:
+    """The partitioner may take a view with gaps in the forward pass. A kernel could then only copy it."""
+    outputs = tree_leaves(joint.output_node().args)[:forward_outputs]
+    forward = ancestors(output for output in outputs if isinstance(output, Node))
+    for node in joint.nodes:
+        value = value_of(node)
+        if (
+            node not in forward
+            and is_view(node)
+            and isinstance(value, torch.Tensor)
+            and memory_order(value) is None
+        ):
+            node.meta["partitioner_tag"] = "must_be_in_backward"
 
 
 def close_up_chains(graph: Graph) -> None:

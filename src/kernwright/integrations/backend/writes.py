@@ -35,6 +35,33 @@ def write_in_place(graph: Graph) -> None:
                 graph.erase_node(last)
 
 
+def stack_in_place(graph: Graph) -> None:
+    """Matmuls whose results are only stacked write their rows of the stack."""
+    for stack in graph.find_nodes(op="call_function", target=aten.cat.default):
+        parts, whole = cast(list[Node], stack.args[0]), value_of(stack)
+        are_own = all(part.target is aten.mm.default and len(part.users) == 1 for part in parts)
+        is_static = all(isinstance(size, int) for size in whole.shape) and whole.is_contiguous()
+        if not are_own or not is_static or any(stack.args[1:]) or stack.kwargs or parts != sorted({*parts}):
+            continue
+        if any(value_of(part).dtype != whole.dtype for part in parts):
+            continue
+        with graph.inserting_before(parts[0]):
+            options = {"dtype": whole.dtype, "device": whole.device}
+            rows, start = graph.call_function(aten.empty.memory_format, (list(whole.shape),), options), 0
+            rows.meta = dict(stack.meta)
+        for part in parts:
+            height = value_of(part).shape[0]
+            part.target, part.args, part.meta["val"] = mm_into, (rows, start, *part.args), whole
+            rows, start = part, start + height
+        stack.replace_all_uses_with(rows)
+        graph.erase_node(stack)
+
+
+def mm_into(stack: torch.Tensor, start: int, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    torch.mm(left, right, out=stack[start : start + len(left)])
+    return stack
+
+
 def _writes(node: Node, target: Node) -> list[Node] | None:
     """Those that lead from the target to this node, in order. None if it comes from elsewhere."""
     if node is target:
