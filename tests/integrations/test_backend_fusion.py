@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import kernwright
-from kernwright.integrations.backend import builder, losses, patches, sequence, workers
+from kernwright.integrations.backend import builder, freeing, losses, patches, sequence, workers
 
 __all__ = ["fresh"]
 
@@ -194,6 +194,18 @@ def test_cross_entropy_saves_no_logits_and_makes_no_zeros(device, monkeypatch):
     if device == "cpu":
         with pytest.raises(IndexError):
             fast(x, target + 1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_large_static_sizes_are_a_kernels_dims(device, monkeypatch):
+    def model(x, y, weight):
+        return functional.rms_norm(x.view(3, 8, 8) + y, [8], weight).view(24, 2, 4).tanh()
+
+    monkeypatch.setattr(freeing, "MOST_STATIC_ELEMENTS", 100)
+    given = [torch.randn(shape, device=device) for shape in ((24, 8), (3, 8, 8), (8,))]
+    assert_close(compiled(model)(*given), model(*given))
+    assert "[n0*n1, 8]" in kernels()[0].source.read_text().replace(" * ", "*")
+    assert_no_trouble()
 
 
 def test_a_convolution_over_patches_is_a_matmul():

@@ -47,7 +47,8 @@ class Noise:
         # Part of a kernel's error is bias, such as a rounded constant.
         self._bias = draw.uniform(-0.25, 0.25)
         self._gain = gain_of(sample)
-        self.moved_halves = self.overflowed = False
+        self.moved_halves = False
+        self.overflowed: Tensor | bool = False
 
     def added(self, values: Tensor, error: Tensor, keys: Tensor | None = None) -> Tensor:
         """`values`, each moved by between half and all of its `error`."""
@@ -78,10 +79,12 @@ class Noise:
         if error is None or not values.numel():
             return values.to(dtype)
         moved, largest = self.added(values, error, keys), torch.finfo(dtype).max
-        if all(abs(float(extreme)) <= largest for extreme in moved.aminmax()):
+        # Where processes share a GPU, waiting for it takes longer than the steps below.
+        looks = moved.is_cpu or moved.numel() > chunk_elements(moved.device) // 16
+        if looks and float(torch.stack(moved.aminmax()).abs().max()) <= largest:
             return moved.to(dtype)
         plain = (values if arithmetic is None else self.added(values, arithmetic, keys)).to(dtype)
-        self.overflowed = self.overflowed or bool((plain.isinf() & values.isfinite()).any())
+        self.overflowed = (plain.isinf() & values.isfinite()).any() | self.overflowed
         return torch.where(plain.isinf(), plain, moved.clamp_(-largest, largest).to(dtype))
 
 
@@ -112,7 +115,7 @@ class Disturbed(Mode):
 
     @property
     def overflowed(self) -> bool:
-        return self._noise.overflowed
+        return bool(self._noise.overflowed)
 
     def dispatch(self, call: Call) -> Any:
         returned = self._run(call)

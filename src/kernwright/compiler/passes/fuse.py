@@ -27,16 +27,18 @@ from kernwright.compiler.ir.graph import (
 )
 from kernwright.compiler.ir.index import ZERO, Axis, Index, Shape, flatten, product, reshape_coordinates
 from kernwright.compiler.ir.loop import Loop, Outcome
-from kernwright.compiler.ir.scalar import Apply, Buffer, Column, Expr, Lookup, Prefix, Reduction
+from kernwright.compiler.ir.scalar import Apply, Buffer, Column, Expr, Lookup, Prefix, Reduction, find
 from kernwright.compiler.ir.steps import RowKernel, Store
 from kernwright.compiler.passes.in_place import safe_form
 from kernwright.compiler.passes.inline import Conditions, Coordinates, Inliner, loop_axes, reduced_values
 from kernwright.compiler.passes.materialise import MAX_DEPTH, depth_of, without_reshapes
 from kernwright.errors import SourceLine
+from kernwright.problem.model import Dims
 
 MAX_MEMBERS = 12
 MAX_EXPRESSIONS = 400
 UNROLLED_TAPS = 32
+_LONG_COLUMN = 2048
 
 
 class _Apart(Exception):
@@ -250,7 +252,7 @@ def group_nodes(
             group_of.get(each) for base in bases for each in ([base] if base in buffers else reads[base])
         ]
         shallow = (each for each in candidates if within[each] <= MAX_DEPTH and each not in first)
-        group = next((each for each in shallow if _can_join(node, each, producers, buffers)), None)
+        group = next((each for each in shallow if _can_join(node, each, producers, buffers, dims)), None)
         if group is None:
             groups.append(group := Group(1 << len(groups)))
         group.members.append(node)
@@ -289,7 +291,9 @@ def _in_order(needs: Mapping[Group, Sequence[Group]]) -> list[Group]:
     return order
 
 
-def _can_join(node: Node, group: Group, producers: Sequence[Group], buffers: Mapping[Node, Buffer]) -> bool:
+def _can_join(
+    node: Node, group: Group, producers: Sequence[Group], buffers: Mapping[Node, Buffer], dims: Dims
+) -> bool:
     if not group.is_open or any(producer.after & group.bit for producer in producers):
         return False
     members = [*group.members, node]
@@ -297,7 +301,17 @@ def _can_join(node: Node, group: Group, producers: Sequence[Group], buffers: Map
         kernel = fused_kernel(members, members, buffers)
     except _Apart:
         return False
+    if _would_merge_again(kernel, dims):
+        return False
     changed = [(without_reshapes(each.inputs[0]), each) for each in members if isinstance(each, Scatter)]
     return len(kernel.expressions) <= MAX_EXPRESSIONS and all(
         safe_form(kernel, buffers[old], buffers[new]) for old, new in changed if old in buffers
     )
+
+
+def _would_merge_again(kernel: RowKernel, dims: Dims) -> bool:
+    """A few long columns of a matrix are split many ways. In a second pass, each part would merge all."""
+    again = [store for store in kernel.stores if store.along_row and find(Reduction, [store.value])]
+    if not kernel.rows or not any(store.offset.stride(kernel.rows[-1]) == 1 for store in again):
+        return False
+    return kernel.row_length.at(dims) >= max(4 * kernel.row_count.at(dims), _LONG_COLUMN)

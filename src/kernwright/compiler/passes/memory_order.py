@@ -19,11 +19,14 @@ _UNORDERED = ("sum", "max", "min", "m2")
 def in_memory_order(graph: Graph) -> Graph:
     """A node is turned if it has the shape of such an input or result, or windows over that."""
     entering = {
-        (node.shape, order)
+        (node.shape[: len(order)], order)
         for node in graph.nodes
         if (order := _undoing(node)) and isinstance(node.inputs[0], Input)
     }
-    leaving = {(n.inputs[0].shape, _inverse(order)) for n in graph.outputs.values() if (order := _undoing(n))}
+    results = map(_without_casts, graph.outputs.values())
+    leaving = {
+        (node.inputs[0].shape[: len(order)], _inverse(order)) for node in results if (order := _undoing(node))
+    }
     shared = {order for _, order in entering} & {order for _, order in leaving}
     orders = [(shape, order) for shape, order in {*entering, *leaving} if {order} == shared]
 
@@ -45,15 +48,23 @@ def in_memory_order(graph: Graph) -> Graph:
     return rewrite(graph, change) if orders else graph
 
 
+def _without_casts(node: Node) -> Node:
+    return _without_casts(node.inputs[0]) if isinstance(node, Map) and len(node.inputs) == 1 else node
+
+
 def _undoing(node: Node) -> Order | None:
-    """If it only moves its input's axes: the permutation of it that gives that input again."""
-    if not isinstance(node, View) or node.lookups or node.conditions or node.size != node.inputs[0].size:
+    """For a view that moves axes: which of its own walks each of its input's. A window's follow."""
+    if not isinstance(node, View) or node.lookups:
         return None
-    own = places(node.shape)
-    if len(node.coordinates) != node.rank or len({*own}) < node.rank or {*node.coordinates} != {*own}:
-        return None
-    order = tuple(map(own.index, node.coordinates))
-    return order if order != tuple(range(node.rank)) else None
+    count = min(node.rank, node.inputs[0].rank)
+    own = places(node.shape)[:count]
+    single = (axis for axis in range(count) if node.shape[axis] == 1)
+    walking = [
+        [axis for axis, place in enumerate(own) if place.axes & at.axes] for at in node.coordinates[:count]
+    ]
+    order = tuple(axes[0] if len(axes) == 1 else next(single, -1) for axes in walking)
+    is_moved = (moving := [axes for axes in walking if axes]) != sorted(moving)
+    return order if is_moved and sorted(order) == list(range(count)) else None
 
 
 def _inverse(order: Order) -> Order:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -10,7 +9,14 @@ from torch.fx import Node
 
 from kernwright.integrations.backend.partition import Group, Partition
 from kernwright.integrations.backend.placement import ATTENTION, CAST, is_free, is_light, sums_rows
-from kernwright.integrations.backend.values import hints, is_pointwise, name_of, results_of, value_of
+from kernwright.integrations.backend.values import (
+    elements_of,
+    hints,
+    is_pointwise,
+    name_of,
+    results_of,
+    value_of,
+)
 
 _WIDEST_HEAD = 256
 # A row of results this long is worth not storing, where it is only reduced.
@@ -35,10 +41,6 @@ def join(partition: Partition) -> None:
     for product in filter(placement.joins_neighbours, products):
         if name_of(product) != ATTENTION:
             _join_epilogue(partition, product)
-
-
-def _size(node: Node) -> int:
-    return math.prod(hints(value_of(node).shape))
 
 
 def _tensors(nodes: Sequence[Node]) -> list[Node]:
@@ -90,11 +92,11 @@ def _is_dequantizing(partition: Partition, group: Group, operand: Node) -> bool:
     inputs = list(_inputs(partition, group))
     codes = [each for each in inputs if value_of(each).itemsize == 1 or value_of(each).dtype == torch.int32]
     is_decoded = any(
-        8 * _size(each) >= _size(operand) and value_of(each).dtype != torch.bool for each in codes
+        8 * elements_of(each) >= elements_of(operand) and value_of(each).dtype != torch.bool for each in codes
     )
-    return is_decoded and sum(_size(each) * value_of(each).itemsize for each in set(inputs)) < 2 * _size(
-        operand
-    )
+    return is_decoded and sum(
+        elements_of(each) * value_of(each).itemsize for each in set(inputs)
+    ) < 2 * elements_of(operand)
 
 
 def _is_arranging(partition: Partition, group: Group, operand: Node) -> bool:
@@ -117,9 +119,9 @@ def _join_attention(partition: Partition, second: Node) -> None:
     """Two batched products, and between them work on scores that nothing else reads."""
     if name_of(second) != "bmm" or not (middle := partition.owner(second.all_input_nodes[0])):
         return
-    scores, own = _size(second.all_input_nodes[0]), _group(partition, second)
+    scores, own = elements_of(second.all_input_nodes[0]), _group(partition, second)
     firsts = [node for node in _inputs(partition, middle) if name_of(node) in ("bmm", "baddbmm")]
-    firsts = [node for node in dict.fromkeys(firsts) if _size(node) == scores and partition.owner(node)]
+    firsts = [node for node in dict.fromkeys(firsts) if elements_of(node) == scores and partition.owner(node)]
     if len(firsts) != 1 or _only_reader(partition, middle.members) is not own:
         return
     first, earlier = firsts[0], _group(partition, firsts[0])
@@ -151,10 +153,10 @@ def _join_epilogue(partition: Partition, product: Node) -> None:
     is_reduced = (
         len(direct) == len(readers)
         and hints(value_of(product).shape)[-1] >= _LONG_ROW
-        and all(_size(result) < _size(product) for result in _outputs(partition, group))
+        and all(elements_of(result) < elements_of(product) for result in _outputs(partition, group))
     )
     is_elementwise = all(_is_elementwise(node) or sums_rows(node) for node in others) and all(
-        _size(results_of(node)[0]) == _size(product) for node in direct if _is_elementwise(node)
+        elements_of(results_of(node)[0]) == elements_of(product) for node in direct if _is_elementwise(node)
     )
     if (
         is_reduced

@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 
 from kernwright.integrations.backend.placement import LOOKUPS, Placement, Reason, is_light, sums_rows
 from kernwright.integrations.backend.values import (
+    elements_of,
     is_item,
     is_write,
     name_of,
@@ -26,6 +27,7 @@ from kernwright.integrations.backend.values import (
 
 # Compile time grows faster than a kernel's length, and the gain from fusing does not.
 _MOST_OPERATORS = 48
+_TABLE_SHARE = 16
 
 
 @dataclass(eq=False)
@@ -128,6 +130,7 @@ class Partition:
             # The judge can draw valid indices only where they are inputs.
             tensors = [each for each in operands if isinstance(value_of(each), torch.Tensor)]
             self._close(self._producers([each for each in tensors if not value_of(each).is_floating_point()]))
+        self._close([group for group in self._producers(operands) if self._is_shared_table(group, node)])
         following = [each for each in operands if self.maker(each) in self._after_products]
         if not is_light(node):
             # It needs the whole of a product, so no launch would be saved, and layers stay apart.
@@ -149,6 +152,13 @@ class Partition:
         earlier = (member for group in producers for member in group.members)
         group = Group([*sorted(earlier, key=self._position.__getitem__), node], is_open=not stands_alone)
         self._owners.update(dict.fromkeys(group.members, group))
+
+    def _is_shared_table(self, group: Group, reader: Node) -> bool:
+        """Small work that many read, such as RoPE's angles. Its first reader stays equal to the others."""
+        touched = [each for node in group.members for each in (*node.all_input_nodes, *results_of(node))]
+        if _TABLE_SHARE * max(map(elements_of, touched), default=0) > elements_of(reader):
+            return False
+        return any(len(self.readers(node)) > 2 for node in group.members)
 
     def _readers_of_memory(self, node: Node) -> list[Node]:
         shared = [user for user in node.users if storage_of(user) is storage_of(node)]

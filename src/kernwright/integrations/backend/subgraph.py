@@ -13,10 +13,13 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from kernwright.integrations.backend.attention import attend
+from kernwright.integrations.backend.freeing import Freeing
 from kernwright.integrations.backend.partition import Partition
 from kernwright.integrations.backend.placement import ATTENTION, CAST, CONTRACTIONS, MATRIX_PRODUCTS, is_free
 from kernwright.integrations.backend.values import (
     Order,
+    ancestors,
+    elements_of,
     expression,
     hints,
     inverse,
@@ -47,6 +50,10 @@ class _Result:
 class _Size:
     factor: int
     dims: tuple[str, ...]
+
+    @property
+    def formula(self) -> sympy.Expr:
+        return sympy.Mul(self.factor, *map(dim_symbol, self.dims))
 
     def at(self, dims: Mapping[str, Any]) -> Any:
         return math.prod((dims[name] for name in self.dims), start=self.factor)
@@ -140,6 +147,7 @@ class _Extraction:
         # With every size a dim, the judge tries a large product at small sizes.
         self._frees_sizes = len(members) == 1 and name_of(members[0]) in MATRIX_PRODUCTS
         self._written = {member.all_input_nodes[0] for member in members if is_write(member)}
+        self._freeing = Freeing(members)
         self._names = Names()
         self._dims: dict[sympy.Expr, str] = {}
         self._inputs: dict[Node, Port] = {}
@@ -172,13 +180,12 @@ class _Extraction:
         made = [*outputs, *filter(is_write, self._members)]
         has_halves = any(getattr(value_of(node), "dtype", None) in _HALVES for node in self._inside)
         rounds_halves = has_halves and any(node in self._partition.placement.exact for node in made)
-        values = map(value_of, self._inside)
         subgraph = Subgraph(
             text=repr((dims, inputs, steps, returned, rounds_halves)),
             device=value_of(results_of(self._members[0])[0]).device,
             name=self._title(),
             is_contraction=any(name_of(member) in CONTRACTIONS for member in self._members),
-            largest=max(math.prod(hints(value.shape)) for value in values if isinstance(value, torch.Tensor)),
+            largest=max(map(elements_of, self._inside)),
             rounds_halves=rounds_halves,
             dims=dims,
             inputs=inputs,
@@ -229,8 +236,20 @@ class _Extraction:
         order = memory_order(value) or tuple(range(value.dim()))
         access: Access = "inout" if node in self._written else "in"
         sizes = [self._size(expression(value.shape[axis])) for axis in order]
-        shape = tuple(sympy.Mul(size.factor, *map(dim_symbol, size.dims)) for size in sizes)
+        if not self._frees_sizes and all(isinstance(size, int) for size in value.shape):
+            freed = self._freeing.of_input(label, [size.factor for size in sizes])
+            sizes = [self._product(factors) or size for size, factors in zip(sizes, freed, strict=True)]
+        shape = tuple(size.formula for size in sizes)
+        if [name_of(user) for user in node.users] == ["unfold"] and len(shape) == 1 and shape[0].is_Integer:
+            # Rows with gaps between them.
+            _, _, width, step = next(iter(node.users)).args
+            count = (shape[0] - width) // step + 1
+            if rows := self._product(self._freeing.of_input(label, [int(count), 0])[0]):
+                shape = (sympy.expand(shape[0] + (rows.formula - count) * step),)
         self._inputs[node] = Port(Tensor(name, dtype_of(value, name), shape, access), order)
+
+    def _product(self, factors: Sequence[int] | None) -> _Size | None:
+        return _Size(1, tuple(self._dim(sympy.Integer(each)) for each in factors)) if factors else None
 
     def _size(self, size: sympy.Expr) -> _Size:
         """A product of dims. Any other formula becomes a dim, and tracing finds its ties to the rest."""
@@ -260,6 +279,10 @@ class _Extraction:
         if node not in self._results:
             function: Any = node.target
             args, kwargs = map_aggregate((node.args, node.kwargs), self._argument)
+            if len(args) > 1 and isinstance(args[1], list) and self._follows_dims(node):
+                freed = zip(args[1], self._freeing.of_argument(node, args[1]), strict=True)
+                shape: Any = [self._product(factors) or size for size, factors in freed]
+                args = (args[0], shape, *args[2:])
             if name_of(node) in ("view", "_unsafe_view"):
                 function = aten.reshape.default  # Strides inside may differ from those in the graph.
             elif name_of(node) == ATTENTION:
@@ -268,6 +291,13 @@ class _Extraction:
                 function, args, kwargs = aten._to_copy.default, args[:1], {"dtype": args[1]}
             self._results[node] = self._step(function, *args, **kwargs)
         return self._results[node]
+
+    def _follows_dims(self, node: Node) -> bool:
+        """Whether one of the inputs that it is computed from has a dim."""
+        sources = ancestors([node], self._inputs.__contains__) & self._inputs.keys()
+        return any(
+            size.free_symbols for source in sources for size in self._inputs[source].tensor.shape or ()
+        )
 
     def _argument(self, item: Any) -> Any:
         if isinstance(item, Node) and isinstance(value_of(item), torch.SymInt):

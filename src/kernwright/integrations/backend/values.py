@@ -81,6 +81,11 @@ def hints(sizes: Iterable[int | torch.SymInt]) -> list[int]:
     return [int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size for size in sizes]
 
 
+def elements_of(node: Node) -> int:
+    """0 for what is not a tensor."""
+    return math.prod(hints(value.shape)) if isinstance(value := value_of(node), torch.Tensor) else 0
+
+
 def flops_of(node: Node) -> int:
     """Of a matrix product or a convolution."""
     operands = [value_of(each) for each in node.args if isinstance(each, Node)]
