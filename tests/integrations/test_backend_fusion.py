@@ -204,7 +204,7 @@ def test_large_static_sizes_are_a_kernels_dims(device, monkeypatch):
     monkeypatch.setattr(freeing, "MOST_STATIC_ELEMENTS", 100)
     given = [torch.randn(shape, device=device) for shape in ((24, 8), (3, 8, 8), (8,))]
     assert_close(compiled(model)(*given), model(*given))
-    assert "[n0*n1, 8]" in kernels()[0].source.read_text().replace(" * ", "*")
+    assert "[n0*n1, 2, 4]" in kernels()[0].source.read_text().replace(" * ", "*")
     assert_no_trouble()
 
 

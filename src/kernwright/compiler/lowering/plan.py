@@ -61,6 +61,7 @@ _BASELINE_PIECE = 4096
 _DENSEST_VECTOR_STRIDE = 2
 # The elements of a recurrence's state that keep one multiprocessor busy.
 _ENOUGH_STATE = 512
+_MOST_STORED_SCORES = 1 << 30
 
 
 def baseline_program(graph: Graph) -> Program:
@@ -190,7 +191,7 @@ def make_plan(graph: Graph, target: Target, libraries: Collection[str] = (), rew
     `rewrites` admits algebra that rounds differently, which only the judge can accept.
     """
     traced = graph
-    graph, notes = fuse_attention(graph) if rewrites else (graph, ())
+    graph, notes = fuse_attention(graph, _scores_worth_storing(graph, target)) if rewrites else (graph, ())
 
     if rewrites and not isinstance(target.hardware, Cpu):
         graph = chunk_recurrences(graph, _ENOUGH_STATE * target.hardware.multiprocessors)
@@ -207,6 +208,15 @@ def make_plan(graph: Graph, target: Target, libraries: Collection[str] = (), rew
     if steps is not program.steps:
         program = replace(program, steps=tuple(steps), slots=plan_workspace(steps, graph.problem.dims))
     return Plan(program, target, frozenset(libraries), rewrites, graph.rewrites, notes, traced)
+
+
+def _scores_worth_storing(graph: Graph, target: Target) -> int:
+    """Fused attention has tensor cores only for halves."""
+    has_tf32 = target.kind == "cuda" and getattr(target.hardware, "capability", 0) >= 80
+    is_float32 = {tensor.dtype for tensor in graph.problem.tensors if tensor.dtype.is_float} == {DType.F32}
+    return (
+        _MOST_STORED_SCORES if has_tf32 and is_float32 and allows_tf32(graph.problem.precision, False) else 0
+    )
 
 
 def portable_plan(plan: Plan) -> Plan:

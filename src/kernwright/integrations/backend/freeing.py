@@ -44,7 +44,7 @@ class Freeing:
         shapes = [_in_memory_order(each) for each in (*tensors, *operands) if _is_static(each)]
         rows = math.prod(_in_memory_order(largest)[:-1])
         leading = {size for shape in shapes if math.prod(shape[:-1]) == rows for size in shape[:-1]}
-        for size in sorted({largest.shape[0]} if self._has_images else leading):
+        for size in sorted({largest.shape[0]} if self._has_images else {*leading, rows}):
             if size > 1:
                 self._factors[size] = _factored(size, self._factors)
 

@@ -50,22 +50,23 @@ struct PartnerOf : Work {
 // A head's rows are its members' queries, query by query. A block takes a tile of them, and one split of the keys
 // that they see. Scratch holds each split's partial results, and a flag for each row that must be repaired.
 struct AttentionGrid {
-  int heads, members, queries, keys, depth, second_depth, width, tiles, splits;
+  int heads, members, queries, keys, depth, second_depth, width, tiles, splits, shortest_split;
   RowTotals* totals;
   float* sums;
   bool *is_low, repairs = false;
-  static constexpr int SHORTEST_SPLIT = 256;
   AttentionGrid(const AttentionShape& shape, int tile_rows, int wanted_blocks, void* scratch)
       : heads(shape.heads), members(shape.members), queries(shape.queries), keys(shape.keys), depth(shape.depth),
         second_depth(shape.second_depth), width(shape.width), tiles(ceil_div(shape.members * shape.queries, tile_rows)),
-        splits(splits_of(shape, tile_rows, wanted_blocks)) {
+        splits(splits_of(shape, tile_rows, wanted_blocks)), shortest_split(shortest_split_of(shape)) {
     const int64_t partials = splits > 1 ? shape.rows() * splits : 0;
     totals = static_cast<RowTotals*>(scratch), sums = reinterpret_cast<float*>(totals + partials);
     is_low = reinterpret_cast<bool*>(sums + partials * width);
   }
+  // A little work is bound by latency, and is spread wider.
+  static int shortest_split_of(const AttentionShape& shape) { return shape.heads * shape.keys <= 16384 ? 64 : 256; }
   static int splits_of(const AttentionShape& shape, int tile_rows, int wanted_blocks) {
     const int64_t unsplit = shape.heads * ceil_div(shape.members * shape.queries, tile_rows);
-    return std::max<int64_t>(smaller(wanted_blocks / unsplit, ceil_div(shape.keys, SHORTEST_SPLIT)), 1);
+    return std::max<int64_t>(smaller(wanted_blocks / unsplit, ceil_div(shape.keys, shortest_split_of(shape))), 1);
   }
   KW_ANYWHERE int rows() const { return members * queries; }
   KW_INLINE int64_t number(int head, int row) const { return int64_t(head) * rows() + row; }
@@ -73,7 +74,7 @@ struct AttentionGrid {
   KW_INLINE SeenKeys split_of(SeenKeys seen, int split, int step) const {
     if (seen.first >= seen.end) return {0, 0};
     const int even = (seen.end - seen.first + splits - 1) / splits;
-    const int length = ((even < SHORTEST_SPLIT ? SHORTEST_SPLIT : even) + step - 1) / step * step;
+    const int length = ((even < shortest_split ? shortest_split : even) + step - 1) / step * step;
     const int first = seen.first + split * length;
     return {first, smaller(first + length, seen.end)};
   }

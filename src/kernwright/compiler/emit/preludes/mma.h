@@ -42,10 +42,12 @@ struct AsyncCopies {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                  "l"(from), "r"(wanted ? bytes : 0) : "memory");
   }
-  // For what nothing will read again, which then displaces little else from L2.
+  // For what nothing will read again, which then displaces little else from L2. The min changes no address:
+  // it keeps ptxas 13.0 from moving a part of that to a uniform register, which with a hint is an illegal instruction.
   KW_INLINE void stream(void* to, const void* from, bool wanted) {
     asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-                 "  cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, policy; }" ::"r"(shared_address(to)),
+                 "  .reg .u32 to; min.u32 to, %0, 0x7ffffff0;"
+                 "  cp.async.cg.shared.global.L2::cache_hint [to], [%1], 16, %2, policy; }" ::"r"(shared_address(to)),
                  "l"(from), "r"(wanted ? 16 : 0) : "memory");
   }
   KW_INLINE void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }

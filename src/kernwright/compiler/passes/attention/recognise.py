@@ -71,9 +71,14 @@ _MOST_SINKS = 4
 _FEW_ROWS = 64
 _ONE = constant(1, DType.F32)
 
+_FULL_TILE = 64
 
-def fuse_attention(graph: Graph) -> tuple[Graph, tuple[str, ...]]:
-    """Each fused attention is named in the graph's `rewrites`. Also says which were found and left."""
+
+def fuse_attention(graph: Graph, stores_up_to: int = 0) -> tuple[Graph, tuple[str, ...]]:
+    """Each fused attention is named in the graph's `rewrites`. Also says which were found and left.
+
+    It `stores_up_to` so many scores, unless the queries are too few to fill a tile.
+    """
     notes: dict[str, None] = {}
     given, stored, recomputed = graph, set[Node](), set[Node]()
     if cancelled := without_gradients_of_shifts(graph.nodes):
@@ -87,6 +92,12 @@ def fuse_attention(graph: Graph) -> tuple[Graph, tuple[str, ...]]:
             try:
                 with from_line(first.line):
                     fusion = _Fusion(graph, first, needs_softmax, stored, first in recomputed)
+                    dims = graph.problem.dims
+                    is_full = min(size.at(dims) for size in first.shape[-2:]) >= _FULL_TILE
+                    if is_full and first.size.at(dims) <= stores_up_to:
+                        raise fusion.refusal(
+                            "at these dims TF32 products are faster than a fused kernel's FMAs"
+                        )
                     graph = fusion.graph()
                 recomputed |= {product.node for product in fusion.reader.products.values()}
                 graph = replace(
