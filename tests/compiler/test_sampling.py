@@ -28,6 +28,24 @@ def test_top_k_and_sorts_at_every_length(form):
     kernel = traced.kernel(form)
     for length, k in ((9, 9), (300, 7), (700, 40), (4100, 50), (8300, 600)):
         kernel.check(*arguments(length, k), units=0)
+    # Where the sample sort's samples are the least keys, one bucket has more than a block holds.
+    (x, *others), i = arguments(4608, 1), torch.arange(36)
+    mixed = i * 0x9E3779B9 % 2**32
+    x[0, i * 128 + ((mixed ^ mixed >> 15) * 0x85EBCA6B % 2**32 >> 25)] = -1000
+    kernel.check(x, *others, units=0)
+
+
+def nucleus(weights, most):
+    ranked, order = weights.sort(descending=True, stable=True)
+    kept = ranked.masked_fill(ranked.cumsum(1) - ranked > most, 0)
+    return order, kept.cumsum(1), weights.cummax(1)[0]
+
+
+@pytest.mark.parametrize("form", ["hip-tuned", ON_A_GPU])
+def test_scans_of_few_long_rows(form):
+    kernel = Traced(nucleus, (torch.ones(2, 50_000), torch.ones(2, 1)), "cuda").kernel(form)
+    for rows, length in ((2, 3), (3, 2100), *[(5, 300_001)] * (form == "cuda-tuned")):
+        kernel.check(torch.randint(50, (rows, length)).float(), torch.full((rows, 1), 9.0 * length), units=0)
 
 
 def test_philox_has_its_published_answer_and_a_fair_spread():

@@ -483,3 +483,18 @@ def test_every_bit_of_a_packed_input_is_drawn():
     drawn = study.maker.tensors(Draw.at(problem.dims, "normal"))
     assert len((drawn["words"] >> 28).unique()) == len((drawn["codes"] >> 4).unique()) == 16
     assert drawn["counts"].abs().max() <= 100
+
+
+def test_a_long_loop_is_held_to_a_few_units_without_disturbing_each_operator(randn, monkeypatch):
+    def gated(a, x, gate=torch.sigmoid):
+        h, out = torch.zeros_like(x[0]), []
+        for t in range(len(x)):
+            out.append(h := gate(a[t]) * h + x[t])
+        return torch.stack(out)
+
+    bench = Bench(gated, randn(400, 50), randn(400, 50))
+    with monkeypatch.context() as patch:
+        patch.delattr("kernwright.judge.reruns.Disturbed")
+        assert bench.passes(functools.partial(gated, gate=lambda a: a.exp() / (1 + a.exp())))
+    monkeypatch.setattr("kernwright.judge.reruns._MOST_RUNS", 4)
+    assert not bench.passes(functools.partial(gated, gate=lambda a: a.sigmoid() * (1 + 4e-6)))

@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from kernwright.judge.dims import DimChooser
 from kernwright.problem.model import Problem
 from kernwright.problem.origin import Slot
 from kernwright.problem.running.execution import torch_dtype
@@ -20,6 +21,8 @@ from kernwright.problem.running.probe import quiet
 from kernwright.problem.running.settings import Settings, settings_of
 
 Pairs = frozenset[tuple[str, str]]
+
+_SMALL_SIZE = 8
 
 
 def call_to_json(problem: Problem, parameter_names: Sequence[str], target_kind: str) -> dict[str, Any]:
@@ -59,12 +62,15 @@ def module_settings(problem: Problem) -> Settings | None:
 
 
 def blank_arguments(problem: Problem, device: str = "meta") -> dict[str, Any]:
+    """At small dims, where a loop is short. The constraints keep the reference on the same path."""
+    small = {name: min(size, _SMALL_SIZE) for name, size in problem.dims.items()}
+    dims = DimChooser(problem).near(small, problem.dims)
     tensors = {
-        t.name: torch.empty(t.shape_at(problem.dims), dtype=torch_dtype(t.dtype), device=device)
+        t.name: torch.empty(t.shape_at(dims), dtype=torch_dtype(t.dtype), device=device)
         for t in problem.tensors
         if not t.returned
     }
-    return {**tensors, **{scalar.name: scalar.value for scalar in problem.scalars}, **problem.dims}
+    return {**tensors, **{scalar.name: scalar.value for scalar in problem.scalars}, **dims}
 
 
 def harmless_autocast(problem: Problem, target_kind: str) -> list[torch.dtype]:

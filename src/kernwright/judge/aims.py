@@ -8,11 +8,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import sympy
+import torch
 
 from kernwright.dtypes import DType
 from kernwright.files import read_python
 from kernwright.judge.dims import DimChooser
 from kernwright.judge.inputs import Draw, Values
+from kernwright.judge.noise import nudged
 from kernwright.judge.study import Study
 from kernwright.judge.uses import Uses, watch
 from kernwright.problem.domains import value_at
@@ -42,14 +44,33 @@ def _is_hidden(study: Study) -> bool:
 
 
 def tempered(study: Study, draw: Draw) -> Draw:
-    """Extreme inputs, but gentle where they reach an exponent whose overflow spoils the results."""
-    if draw.values not in ("large", "shifted", "negative", "peaks") or not study.has_exponentials:
+    """Extreme inputs, but gentle where they overflow an exponential, or make a recurrence chaotic."""
+    if draw.values not in ("large", "shifted", "negative", "peaks"):
         return draw
-    while (seen := _watch(study, draw)).overflowing - draw.gentle:
+    while study.has_exponentials and (seen := _watch(study, draw)).overflowing - draw.gentle:
         if seen.error is None and not seen.has_nan and seen.finite_share > 0.5:
             break
         draw = dataclasses.replace(draw, gentle=draw.gentle | seen.overflowing)
+    if study.is_recurrent and _is_chaotic(study, draw):
+        return dataclasses.replace(draw, gentle=frozenset(tensor.name for tensor in study.maker.drawn))
     return draw
+
+
+def _is_chaotic(study: Study, draw: Draw) -> bool:
+    """Whether a change in the inputs' last places takes half of some result's digits."""
+    arguments, reference = study.arguments(draw), study.reference
+    tensors = {name: nudged(tensor, 0) for name, tensor in arguments.tensors.items()}
+    outputs, others = (
+        reference.eager(arguments),
+        reference.eager(dataclasses.replace(arguments, tensors=tensors)),
+    )
+    for name, output in outputs.items():
+        if output.dtype in (torch.float32, torch.float64) and output.numel():
+            size = output.abs().nan_to_num_(0, 0, 0)
+            moved = (output - others[name]).abs_().nan_to_num_(0, 0, 0)
+            if (moved > torch.finfo(output.dtype).eps ** 0.5 * (size + size.median())).any():
+                return True
+    return False
 
 
 def at_constants(study: Study, dims: Dims, beyond: bool) -> Iterator[Draw]:

@@ -23,6 +23,7 @@ _LOST_MARGIN = 16
 _TELLING_RUNS, _HOPELESS = 8, 64
 _USUAL_RUNS, _TAIL_SHARE = 64, 1 / 128
 _NEAR_TIE_UNITS = 16
+_MOST_NUDGES = 24
 
 
 def distance(values: Tensor, exact: Tensor) -> Tensor:
@@ -84,7 +85,21 @@ class Bounds:
                 return suspects
             eager = eager[rows.positions(suspects)].to(wanted.values.dtype)
             return suspects[~(distance(got[suspects], eager) <= wanted.bound.at(eager))]
+        if self._expectation.is_long_and_smooth:
+            suspects = self._beyond_nudges(wanted, got, suspects)
         return self._out_of_reach(wanted, got, suspects)
+
+    def _beyond_nudges(self, wanted: Wanted, got: Tensor, suspects: Tensor) -> Tensor:
+        """To disturb each operator of a long loop takes a hundred times as long as to run it."""
+        for number in range(1, _MOST_NUDGES) if len(suspects) else ():
+            rows, before = Rows(self._expectation, wanted, suspects), len(suspects)
+            self._widen(wanted, rows, self._reruns.nudged(wanted, rows, number), number)
+            suspects = suspects[
+                ~(distance(got[suspects], wanted.values[suspects]) <= allowed(wanted, suspects))
+            ]
+            if not len(suspects) or len(suspects) > max(0.6 * before, _TELLING_RUNS):
+                break
+        return suspects
 
     def _out_of_reach(self, wanted: Wanted, got: Tensor, suspects: Tensor) -> Tensor:
         reach, reruns = wanted.reach, self._reruns

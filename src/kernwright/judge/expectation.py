@@ -14,7 +14,7 @@ from kernwright.judge.memory import chunk_elements, chunks, require_room
 from kernwright.judge.oracle import Facts
 from kernwright.judge.reference import Arguments, Reference, Window, poisoned
 from kernwright.judge.row_program import RowProgram
-from kernwright.judge.study import Study
+from kernwright.judge.study import MANY_CALLS, Study
 from kernwright.problem.model import Dims
 from kernwright.problem.running.execution import torch_dtype
 
@@ -80,6 +80,8 @@ class Expectation:
     selects: bool
     # Where only some rows of the outputs are wanted: how many, and of how many.
     sample: tuple[int, int] | None = None
+    # The reference is a long loop, and a continuous function of its inputs.
+    is_long_and_smooth: bool = False
 
     @property
     def size(self) -> int:
@@ -127,6 +129,9 @@ def expect(
         sum(facts.contraction_flops for _, _, facts in parts) * total // covered,
         not parts[0][2].operators.isdisjoint(operators.SELECTIONS),
         (covered, total) if covered < total else None,
+        parts[0][2].calls > MANY_CALLS // 8
+        and bool(study.looped)
+        and parts[0][2].operators.isdisjoint(operators.JUMPS),
     )
 
 
@@ -184,6 +189,8 @@ def _windows(study: Study, arguments: Arguments) -> list[Window | None]:
     if program:
         return _row_windows(study, program, temporary)
     step = 2 * chunk_elements(study.reference.device)
+    if max([temporary, *sizes.values()]) > step and study.is_long(arguments.dims):
+        step = max(step, _MOST_WHOLE_ELEMENTS)  # Each slice would make all the calls again.
     if max([temporary, *sizes.values()]) <= step or study.slicing is None:
         return [None]
     dim, axes = study.slicing
@@ -206,7 +213,7 @@ def _outsized_temporary(study: Study, arguments: Arguments, largest: int) -> tup
     is_possible = (
         study.facts.contraction_flops and largest * max(arguments.dims.values(), default=largest) > limit
     )
-    if not is_possible or reference.is_opaque:
+    if not is_possible or reference.is_opaque or study.looped:  # Recording a loop is slow.
         return 0, None
     temporary, program = reference.by_rows(arguments, limit)
     return temporary * (temporary > limit), program

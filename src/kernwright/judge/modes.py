@@ -15,12 +15,45 @@ from torch.utils._pytree import tree_map_only
 
 from kernwright.judge import narrow, operators
 
+_SEQUENCES, _NUMBERS = (list, tuple), (int, float)
+
 
 def tensors_in(tree: Any) -> list[Tensor]:
     if isinstance(tree, Tensor):
         return [tree]
-    branches = tree.values() if isinstance(tree, Mapping) else tree if isinstance(tree, list | tuple) else ()
-    return [tensor for branch in branches for tensor in tensors_in(branch)]
+    found = []
+    for branch in (
+        tree if isinstance(tree, _SEQUENCES) else tree.values() if isinstance(tree, Mapping) else ()
+    ):
+        if isinstance(branch, Tensor):
+            found.append(branch)
+        elif branch is not None and not isinstance(branch, _NUMBERS):
+            found += tensors_in(branch)
+    return found
+
+
+@functools.cache
+def name_of(func: Any) -> str:
+    """The same for an operator and its in-place form."""
+    return str(func.overloadpacket.__name__.removesuffix("_"))
+
+
+@functools.cache
+def only_views(func: Any) -> bool:
+    """Whether it reads no values as numbers: a view, a factory, or an operator on bits."""
+    name = name_of(func)
+    is_factory = name.endswith("_like") or name.startswith("new_")
+    return func.is_view or is_factory or torch.Tag.inplace_view in func.tags or name in operators.DTYPE_BOUND
+
+
+@functools.cache
+def _parameters(func: Any) -> dict[str, tuple[int, Any]]:
+    return {each.name: (at, each.default_value) for at, each in enumerate(func._schema.arguments)}
+
+
+@functools.cache
+def _written(func: Any) -> list[str]:
+    return [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
 
 
 @dataclass(frozen=True)
@@ -29,37 +62,25 @@ class Call:
     args: Sequence[Any]
     kwargs: dict[str, Any]
 
-    @functools.cached_property
+    @property
     def name(self) -> str:
-        """The same for an operator and its in-place form."""
-        return str(self.func.overloadpacket.__name__.removesuffix("_"))
+        return name_of(self.func)
 
     @property
     def only_views(self) -> bool:
-        """Whether it reads no values as numbers: a view, a factory, or an operator on bits."""
-        func, name = self.func, self.name
-        is_factory = name.endswith("_like") or name.startswith("new_")
-        return (
-            func.is_view or is_factory or torch.Tag.inplace_view in func.tags or name in operators.DTYPE_BOUND
-        )
+        return only_views(self.func)
 
-    @functools.cached_property
+    @property
     def written(self) -> list[Tensor]:
-        parameters = self.func._schema.arguments if self.func._schema.is_mutable else ()
-        return tensors_in(
-            [self.argument(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
-        )
+        return tensors_in(list(map(self.argument, names))) if (names := _written(self.func)) else []
 
     @property
     def updated(self) -> list[int]:
         return operators.running_statistics(self.name, self.args)
 
     def argument(self, name: str) -> Any:
-        for position, parameter in enumerate(self.func._schema.arguments):
-            if parameter.name == name:
-                is_given = position < len(self.args)
-                return self.args[position] if is_given else self.kwargs.get(name, parameter.default_value)
-        raise KeyError(name)
+        position, default = _parameters(self.func)[name]
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)
@@ -112,9 +133,11 @@ class Mode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         call = Call(func, args, kwargs or {})
-        if not any(isinstance(each, Tensor) and narrow.is_fp8(each.dtype) for each in args):
+        if call.only_views or not any(
+            isinstance(each, Tensor) and narrow.is_fp8(each.dtype) for each in args
+        ):
             return self.dispatch(call)
-        if call.only_views or call.written or operators.only_moves(call.name, args, call.kwargs):
+        if call.written or operators.only_moves(call.name, args, call.kwargs):
             return self.dispatch(call)
         with self:
             return self._scaled_product(call) if call.name == "_scaled_mm" else self._in_float32(call)
@@ -142,3 +165,11 @@ class Mode(TorchDispatchMode):
 
     def dispatch(self, call: Call) -> Any:
         raise NotImplementedError
+
+
+class Counting(Mode):
+    calls = 0
+
+    def dispatch(self, call: Call) -> Any:
+        self.calls += 1
+        return call.run()

@@ -29,6 +29,7 @@ from kernwright.problem.running.backward_operators import BACKWARD
 _HALF_NOISE = 0.8
 _PLAIN_SAMPLES = 24
 _LARGE_ELEMENTS = 2**15
+_NUDGE_PERIOD = 65521
 # Finite values in place of NaN and infinities. What comes out the same for both does not depend on them.
 _STAND_INS = (1.3e18, -0.7e18)
 
@@ -409,6 +410,20 @@ def shaken(value: Any, noise: Noise, length: int, scale: float = 0.0) -> Any:
     if is_half(value.dtype):
         error += rounding.last_place(size, value.dtype) * (size != 0)
     return noise.rounded(wide, error, value.dtype)
+
+
+def nudged(tensor: Tensor, sample: int) -> Tensor:
+    """Each element is moved as far as a product with it may err. Short binary fractions may be exact."""
+    if (
+        tensor.dtype not in (torch.float32, torch.float64)
+        or not (rounding.sampled(tensor) * 256).frac().any()
+    ):
+        return tensor
+    generator = torch.Generator().manual_seed(sample)
+    signs = torch.randint(2, [min(tensor.numel(), _NUDGE_PERIOD)], generator=generator) * 2 - 1
+    factors = 1 + signs.to(tensor) * (2 * torch.finfo(tensor.dtype).eps)
+    repeated = factors.repeat(-(-tensor.numel() // len(factors)))
+    return repeated[: tensor.numel()].view(tensor.shape).mul_(tensor)
 
 
 def _reached_in_convolution(call: Call, result: Tensor) -> Tensor:

@@ -47,6 +47,7 @@ NORMS = _names(
     "miopen_batch_norm _fused_rms_norm _native_batch_norm_legit_functional "
     "_native_batch_norm_legit_no_training _batch_norm_with_update _batch_norm_no_update"
 )
+_MAY_TRAIN = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit")
 CONTRACTIONS = frozenset(_MATRIX_OPERAND) | CONVOLUTIONS | _ATTENTION
 GROWING = _names("exp exp2 expm1 pow sinh cosh prod cumprod")
 SORTS = _names("sort topk kthvalue median nanmedian")
@@ -85,6 +86,12 @@ STEPS = _names(
     "floor ceil trunc round sign sgn copysign remainder fmod floor_divide threshold threshold_backward "
     "hardtanh_backward leaky_relu_backward atan2 nan_to_num relu leaky_relu hardtanh clamp clamp_min "
     "clamp_max maximum minimum fmax fmin amax amin max min"
+)
+# These can turn a small change into a large one.
+JUMPS = (
+    COMPARISONS
+    | SELECTIONS
+    | _names("floor ceil trunc round sign sgn copysign remainder fmod floor_divide _to_copy")
 )
 # These choose, copy or cast values, and so have one right result.
 _MOVES = SELECTIONS | _names(
@@ -262,8 +269,5 @@ def selection_axis(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> in
 
 def running_statistics(name: str, args: Sequence[Any]) -> list[int]:
     """The places of the arguments that a batch norm in training updates."""
-    may_train = name in _names(
-        "native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit"
-    )
-    is_training = name == "_batch_norm_with_update" or (may_train and len(args) == 8 and args[5])
+    is_training = name == "_batch_norm_with_update" or (name in _MAY_TRAIN and len(args) == 8 and args[5])
     return [at for at in (3, 4) if args[at] is not None] if is_training else []

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from kernwright.judge import narrow, operators, rounding
 from kernwright.judge.memory import require_room
@@ -40,6 +39,7 @@ class Facts:
 
     longest_sum: int = 0
     steps: int = 0
+    calls: int = 0
     contraction_flops: int = 0
     overwrites: bool = False
     overflows: bool = False
@@ -59,8 +59,7 @@ class Oracle(Mode):
 
     def best(self, tensor: Tensor) -> Tensor:
         """The most precise values known for a tensor."""
-        shadow = self._shadow(tensor)
-        if shadow is None:
+        if (shadow := self._shadow(tensor)) is None:
             return tensor
         return shadow.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
@@ -72,6 +71,7 @@ class Oracle(Mode):
 
     def dispatch(self, call: Call) -> Any:
         func, name, args, kwargs = call.func, call.name, call.args, call.kwargs
+        self.facts.calls += 1
         if call.only_views:
             if func is torch.ops.aten.view.dtype and args[1] is not args[0].dtype:
                 self._forget(args[0])
@@ -80,8 +80,9 @@ class Oracle(Mode):
         inputs = tensors_in((args, kwargs))
         widens = any(t.is_floating_point() and t.element_size() < self._width.itemsize for t in inputs)
         # What the operator overwrites is widened before it runs, and the rest only when it is needed.
-        targets = [*call.written, *(args[at] for at in call.updated)]
-        widened = self._widened(name, args, kwargs, targets) if widens and targets else None
+        written, updated = call.written, call.updated
+        targets = [*written, *(args[at] for at in updated)]
+        widened = self._widened(name, args, kwargs, inputs, targets) if widens and targets else None
         result = call.run()
         results = tensors_in(result)
         if widens and results:
@@ -96,14 +97,14 @@ class Oracle(Mode):
                     run_in_pieces(pieces, args, whole, self._widen, lambda given: func(*given, **kwargs))
                 ]
             else:
-                wide_args, wide_kwargs = widened or self._widened(name, args, kwargs, ())
+                wide_args, wide_kwargs = widened or self._widened(name, args, kwargs, inputs, ())
                 wide_results = _attempt(func, wide_args, wide_kwargs)
             source, dtype = operators.cast_of(name, args, kwargs)
             rounds = source is not None and dtype and narrow.rounds(source.dtype, dtype)
             for real, wide in zip(results, wide_results, strict=False):
                 if real.shape == wide.shape:
-                    self._store(real, wide, rounds=bool(rounds), in_place=bool(call.written))
-            for at in call.updated if wide_results else ():
+                    self._store(real, wide, rounds=bool(rounds), in_place=bool(written))
+            for at in updated if wide_results else ():
                 self._store(args[at], wide_args[at], rounds=False, in_place=True)
         self._note(func, name, args, kwargs, inputs, results)
         return result
@@ -119,12 +120,17 @@ class Oracle(Mode):
         return self._width if is_narrower else dtype
 
     def _widened(
-        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], written: Sequence[Tensor]
+        self,
+        name: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        inputs: Sequence[Tensor],
+        written: Sequence[Tensor],
     ) -> tuple[list[Any], Mapping[str, Any]]:
-        floats = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
+        floats = [tensor for tensor in inputs if tensor.is_floating_point()]
         require_room(sum(t.numel() for t in floats) * self._width.itemsize, floats[0].device)
-        given = (operators.with_defaults(name, args), kwargs)
-        wide_args, wide_kwargs = tree_map(lambda value: self._widen(value, written), given)
+        wide_args = [self._widen(value, written) for value in operators.with_defaults(name, args)]
+        wide_kwargs = {key: self._widen(value, written) for key, value in kwargs.items()}
         if operators.tests_finiteness(name, args) and args[0].is_floating_point():
             # Such a test is there to find what the operand's own type cannot hold.
             held = wide_args[0].to(args[0].dtype)
@@ -134,10 +140,14 @@ class Oracle(Mode):
     def _widen(self, value: Any, written: Sequence[Tensor] = ()) -> Any:
         if isinstance(value, torch.dtype):
             return self._wider(value)
+        if isinstance(value, list | tuple):
+            return [self._widen(each, written) for each in value]
         if not isinstance(value, Tensor):
             return value
-        is_written = any(value is tensor for tensor in written)
-        return self.best(value).to(self._wider(value.dtype), copy=is_written)
+        best, dtype = self.best(value), self._wider(value.dtype)
+        if written and any(value is tensor for tensor in written):
+            return best.to(dtype, copy=True)
+        return best if best.dtype is dtype else best.to(dtype)
 
     def _store(self, real: Tensor, wide: Tensor, rounds: bool, in_place: bool) -> None:
         if rounds or not real.is_floating_point() or narrow.is_fp8(real.dtype):
@@ -145,11 +155,11 @@ class Oracle(Mode):
             if self._shadow(real) is None:
                 return
         if self._shadow(real) is None:
-            whole = real.as_strided((_capacity(real),), (1,), 0)
-            same_layout = real.stride() == wide.stride() and real.numel() == whole.numel() == _capacity(wide)
-            if same_layout and not in_place:
-                self._shadows[real.untyped_storage()] = wide.as_strided(whole.shape, (1,), 0)
+            size = _capacity(real)
+            if not in_place and real.stride() == wide.stride() and real.numel() == size == _capacity(wide):
+                self._shadows[real.untyped_storage()] = wide.as_strided((size,), (1,), 0)
                 return
+            whole = real.as_strided((size,), (1,), 0)
             self._shadows[real.untyped_storage()] = whole.to(wide.dtype, copy=True)
         self.best(real).copy_(wide)
 

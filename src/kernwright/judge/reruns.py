@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kernwright.judge.expectation import Expectation, Wanted
 from kernwright.judge.narrow import plain
-from kernwright.judge.noise import Disturbed, Noise, shaken
+from kernwright.judge.noise import Disturbed, Noise, nudged, shaken
 from kernwright.judge.reference import Arguments, Reference, Tensors
 
 # The first run is eager PyTorch's, and the others are disturbed.
@@ -113,6 +113,16 @@ class Reruns:
         if wanted.name not in outputs or outputs[wanted.name].numel() != wanted.values[rows.places].numel():
             return None
         return plain(outputs[wanted.name]).reshape(-1)
+
+    def nudged(self, wanted: Wanted, rows: Rows, number: int) -> Tensor | None:
+        """Eager's output at nudged inputs."""
+        arguments = rows.arguments
+        tensors = {name: nudged(tensor, number) for name, tensor in arguments.tensors.items()}
+        try:
+            output = self._reference.eager(dataclasses.replace(arguments, tensors=tensors))[wanted.name]
+        except Exception:  # the user's code
+            return None
+        return plain(output).reshape(-1)
 
     def _outputs(self, arguments: Arguments, number: int, spreads: bool) -> Tensors:
         reference = self._reference

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 
 import sympy
 import torch
@@ -12,8 +13,9 @@ import torch
 from kernwright.errors import BadInput, Error
 from kernwright.judge.dims import DimChooser
 from kernwright.judge.inputs import POISONS, Draw, InputMaker, Values
+from kernwright.judge.modes import Counting
 from kernwright.judge.narrow import plain
-from kernwright.judge.operators import GROWING, Undefined
+from kernwright.judge.operators import GROWING, RECURRENT_LAYERS, Undefined
 from kernwright.judge.oracle import Oracle
 from kernwright.judge.ranges import infer_domains
 from kernwright.judge.records import describe_dims
@@ -21,6 +23,9 @@ from kernwright.judge.reference import Arguments, Reference, Tensors, Window
 from kernwright.judge.values import lies_in
 from kernwright.problem.model import Dims, Problem, dim_symbol
 from kernwright.problem.running.execution import user_error
+
+# A run that makes more calls of operators than this, as a long loop does, is slow however small its tensors.
+MANY_CALLS = 2**13
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -44,7 +49,7 @@ def reference_failure(problem: Problem, dims: Dims, error: BaseException) -> Err
 
 class Study:
     def __init__(self, problem: Problem, chooser: DimChooser, device: str, seed: int) -> None:
-        self.problem = problem
+        self.problem, self._chooser = problem, chooser
         self.reference = Reference(problem, device)
         failure: Exception | None = None
         for self.probe in {tuple(dims.values()): dims for dims in chooser.probes()}.values():
@@ -78,6 +83,45 @@ class Study:
             agrees = example is None or is_plain_index or lies_in(example, domain, maker.example_dims(name))
             if agrees and (domain.high or name not in {*maker.inferred, *maker.packed}):
                 maker.inferred[name] = domain
+
+    def is_long(self, dims: Dims) -> bool:
+        """Whether the reference loops so often at these dims that it makes `MANY_CALLS`."""
+        if self.facts.calls * math.prod(max(size, 1) for size in dims.values()) <= MANY_CALLS:
+            return False
+        growth = (1 + share * (dims[name] - self.probe[name]) for name, share in self.looped.items())
+        return bool(self.looped) and self.facts.calls * math.prod(growth) > MANY_CALLS
+
+    @functools.cached_property
+    def looped(self) -> dict[str, float]:
+        """The dims that the reference loops over, each with the share of its calls that one step makes."""
+
+        def added_calls(names: Collection[str]) -> tuple[int, Dims]:
+            dims = self._chooser.near({name: self.probe[name] + 1 for name in names}, self.probe)
+            try:
+                with Counting() as mode:
+                    self.reference.eager(self.arguments(Draw.at(dims, "examples")))
+                with Counting() as before:
+                    self.reference.eager(self._example)
+            except Exception:  # the user's code
+                return 0, dims
+            return mode.calls - before.calls, dims
+
+        free = [] if self.reference.is_opaque else self._chooser.free
+        found = {name: added_calls([name]) for name in free} if free and added_calls(free)[0] > 0 else {}
+        return {
+            name: added / (dims[name] - self.probe[name]) / self.facts.calls
+            for name, (added, dims) in found.items()
+            if added > 0 and dims[name] > self.probe[name]
+        }
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether it may multiply a state by a matrix again and again."""
+        has_layer = not self.facts.operators.isdisjoint(RECURRENT_LAYERS)
+        is_saturating = self.facts.contraction_flops and not self.facts.operators.isdisjoint(
+            ("tanh", "sigmoid")
+        )
+        return has_layer or bool(is_saturating and self.looped)
 
     @property
     def has_exponentials(self) -> bool:

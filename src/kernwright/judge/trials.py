@@ -234,6 +234,10 @@ class Trials:
         """The most telling first, and fewer where the constraints keep them large."""
         ordinary, own = self.study.main_values
         awkward = self.chooser.awkward(elements)
+        # Of those at which it loops for long, the longest tells most.
+        long = [dims for dims in awkward if self.study.is_long(dims)]
+        longest = sorted(long, key=lambda dims: math.prod(dims[name] for name in self.study.looped))[-1:]
+        awkward = [dims for dims in awkward if dims not in long] or awkward
         sizes = [self.chooser.elements(dims) for dims in awkward]
         plain = [
             Draw.at(dims, ordinary, placement, number)
@@ -265,12 +269,13 @@ class Trials:
         return [
             *draws[: max(count, _LEAST_SMALL_DRAWS)],
             *aimed,
+            *(Draw.at(dims, ordinary, "fenced", 2) for dims in longest),
             *(Draw.at(roomy[0], values, number=1) for values in SPECIAL if maker.takes_special_values),
         ]
 
     def further(self, dim_sets: Sequence[Dims], small_elements: int) -> Iterator[Trial]:
         """Trials about as large as the real dims: at awkward sizes, and with sums that show each term."""
-        for dims in dim_sets:
+        for dims in map(self._with_short_loops, dim_sets):
             size, steps = self.chooser.elements(dims), 0
             affordable = _AFFORDABLE_STEPS[torch.device(self.device).type]
             for trial in filter(
@@ -284,6 +289,14 @@ class Trials:
             is_dear = (steps or self.main(dims).expectation.steps) > affordable
             yield from filter(None, map(self.optional, self._for_long_sums(dims, small_elements, is_dear)))
             yield from filter(None, map(self.optional, self._for_masks(dims, small_elements)))
+
+    def _with_short_loops(self, dims: Dims) -> Dims:
+        while self.study.is_long(dims):
+            shorter = self.chooser.near({name: -(-dims[name] // 4) for name in self.study.looped}, dims)
+            if shorter == dims:
+                break
+            dims = shorter
+        return dims
 
     def _for_masks(self, dims: Dims, small_elements: int) -> list[Draw]:
         """A kernel may skip a tile that is wholly masked, which chance would never give it."""

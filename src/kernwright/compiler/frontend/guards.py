@@ -44,6 +44,8 @@ class Shapes(ShapeEnv):
     def evaluate_expr(self, orig_expr: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
         if not self.tells_ones and _asks_for_one(self.replace(orig_expr)) and _is_about_layout():
             return sympy.true if isinstance(orig_expr, sympy.Ne) else sympy.false
+        if isinstance(orig_expr, sympy.Lt) and orig_expr.rhs == 0 and _is_about_broadcasting():
+            return sympy.false  # Such as `end - start`. Making a tensor of that size has required as much.
         if not self.tells_ones and _asks_for_channels(orig_expr):
             with self.suppress_guards():
                 return super().evaluate_expr(orig_expr, *args, **kwargs)
@@ -91,6 +93,11 @@ def _asks_for_channels(condition: sympy.Basic) -> bool:
 def _asker() -> CodeType | None:
     codes = (frame.f_code for frame, _ in current_frames())
     return next((code for code in codes if not code.co_filename.endswith(_BETWEEN)), None)
+
+
+def _is_about_broadcasting() -> bool:
+    asker = _asker()
+    return asker is not None and asker.co_filename.startswith(TORCH) and asker.co_name == "_broadcast_shapes"
 
 
 def _is_about_layout() -> bool:

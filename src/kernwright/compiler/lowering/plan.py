@@ -49,6 +49,7 @@ from kernwright.compiler.passes.rewrite import (
     pad_before_scans,
     separate_windows,
     split_long_reductions,
+    split_long_scans,
 )
 from kernwright.dtypes import DType
 from kernwright.machine import Cpu, Target
@@ -198,9 +199,9 @@ def make_plan(graph: Graph, target: Target, libraries: Collection[str] = (), rew
 
     def prepared(each: Graph) -> Graph:
         each = in_memory_order(prepare_contractions(each, target, "cudnn" in libraries, rewrites))
-        return pad_before_scans(
-            separate_windows(each, _DENSEST_VECTOR_STRIDE) if target.kind == "cpu" else each
-        )
+        if isinstance(target.hardware, Cpu):
+            return pad_before_scans(separate_windows(each, _DENSEST_VECTOR_STRIDE))
+        return pad_before_scans(split_long_scans(each, target.hardware.multiprocessors))
 
     graph = in_every_body(move_sums(graph) if rewrites else graph, prepared)
     program = make_program(graph, fused=True)

@@ -17,6 +17,7 @@ from kernwright.compiler.ir.graph import (
     Node,
     Reduce,
     Scan,
+    Sort,
     View,
     from_line,
     places,
@@ -26,6 +27,9 @@ from kernwright.compiler.ir.loop import Loop, all_nodes
 from kernwright.dtypes import DType
 
 Contraction = Matmul | Convolution
+
+_SCANNED_CHUNK = 1024
+_COMBINING = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
 def rewrite(graph: Graph, change: Callable[[Node, Node], Node]) -> Graph:
@@ -171,6 +175,40 @@ def split_long_reductions(graph: Graph, longest: int, piece: int) -> Graph:
         pieces = g.view(source, shape, at, [node.length - 1 - flat], g.identity(node.kind, node.dtype))
         partial = g.reduce(node.kind, pieces, [node.rank + 1])
         return g.reshape(g.reduce(node.kind, partial, [node.rank]), node.shape)
+
+    return rewrite(graph, change)
+
+
+def split_long_scans(graph: Graph, enough_rows: int) -> Graph:
+    """Scan chunks of a few long rows, then the chunks' totals, and add the two where the result is read.
+
+    Blocks can share the row of a lone scan, but not that of one which is fused with another, or a reduction.
+    """
+    dims = graph.problem.dims
+    crossing = [
+        node.inputs[0].size.at(dims) for node in graph.nodes if isinstance(node, Scan | Reduce | Sort)
+    ]
+
+    def change(_: Node, node: Node) -> Node:
+        if not isinstance(node, Scan) or node.axis != node.rank - 1:
+            return node
+        *rows, length = node.shape
+        is_lone = sum(size >= node.size.at(dims) for size in crossing) == 1
+        if is_lone or product(rows).at(dims) >= enough_rows or length.at(dims) < 16 * _SCANNED_CHUNK:
+            return node
+        neutral, size = g.identity(node.kind, node.dtype), ONE * _SCANNED_CHUNK
+        shape = (*rows, ceil_div(length, size), size)
+        *row, chunk, inner = places(shape)
+        chunks = g.padded(node.inputs[0], shape, [*row, chunk * size + inner], neutral)
+        within = g.scan(node.kind, chunks, node.rank)
+        totals = g.padded(within, shape[:-1], [*row, chunk - 1, size - 1], neutral)
+        before = g.scan(node.kind, totals, node.axis)
+        *row, at = places(node.shape)
+        parts = (
+            g.view(before, node.shape, [*row, at // size]),
+            g.view(within, node.shape, [*row, at // size, at % size]),
+        )
+        return g.apply(_COMBINING[node.kind], *parts)
 
     return rewrite(graph, change)
 

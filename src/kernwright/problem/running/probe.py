@@ -379,7 +379,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.names = {_storage(value): name for name, value in values.items()}
         self.sizes = {name: value.numel() for name, value in values.items()}
-        self.operators_left = limit
+        self.operators_left, self.is_quick = limit, limit == _QUICK_OPERATORS
         self.overwritten: dict[str, dict[object, int]] = {}
         self.written: set[str] = set()
         self.read_early: set[str] = set()
@@ -408,7 +408,8 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
-        self.operators_left -= 1
+        # Many selections show a loop, which is short at smaller dims.
+        self.operators_left -= 16 if self.is_quick and func is torch.ops.aten.select.int else 1
         if self.operators_left < 0:
             raise _TooManyOperators
         result = func(*args, **kwargs)

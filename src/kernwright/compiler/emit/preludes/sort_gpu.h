@@ -1,4 +1,4 @@
-// Sorts and top-k on a GPU. A block selects and sorts the best of a chunk; longer sorts then merge the chunks.
+// Sorts and top-k on a GPU. A block selects and sorts the best of a chunk. Longer rows take a sample sort, or merges.
 #pragma once
 
 namespace kw {
@@ -51,9 +51,27 @@ struct SortChunk {
   static constexpr int THREADS = 512, SIZE = 32768 / sizeof(Entry<T>), SHORT_ROW = 128;
 };
 
-// Two halves, which the launches read and write in turn.
+// A sample sort. Splitters from a sample cut a row into buckets, each chunk of the row is grouped by bucket, and
+// a block sorts each bucket. Entries differ even where keys tie, so a bucket outgrows a block once in 10^9.
+struct Buckets {
+  static constexpr int THREADS = 256, CHUNK = 2048, USUAL = 512, CAPACITY = 4096, MOST = 1024, SAMPLES_EACH = 4;
+  int length, count, chunks;
+  explicit Buckets(int64_t length)
+      : length(int(length)), count(int(ceil_div(length, USUAL))), chunks(int(ceil_div(length, CHUNK))) {}
+  template <class T>
+  static bool suit(int64_t length, int64_t wanted) {
+    return sizeof(T) <= 4 && wanted > SortChunk<T>::THREADS && length > SortChunk<T>::SIZE && length <= MOST * USUAL;
+  }
+};
+
+// For a sample sort, the entries, the splitters and where each chunk's buckets start. Otherwise two halves,
+// which the launches read and write in turn.
 template <class T>
 inline size_t sort_scratch_bytes(int64_t rows, int64_t length, int64_t count) {
+  if (Buckets::suit<T>(length, count)) {
+    const Buckets buckets(length);
+    return rows * (sizeof(Entry<T>) * length + (sizeof(Entry<T>) + sizeof(int) * buckets.chunks) * (buckets.count + 1));
+  }
   const int64_t chunks = ceil_div(length, SortChunk<T>::SIZE);
   if (chunks == 1) return 0;
   return 2 * sizeof(Entry<T>) * rows * (count <= SortChunk<T>::THREADS ? chunks * count : length);
@@ -182,6 +200,163 @@ __global__ void __launch_bounds__(256) merge_runs(const Entry<T>* from, Entry<T>
   }
 }
 
+// Replaces a block's `Buckets::MOST` counts by the sums of those before each. The total follows them.
+KW_INLINE void to_starts(int* counts) {
+  constexpr int EACH = Buckets::MOST / Buckets::THREADS;
+  __shared__ int totals[Buckets::THREADS / 32];
+  const int thread = threadIdx.x;
+  int own[EACH], before = 0, total = 0;
+  __syncthreads();
+  for (int i = 0; i < EACH; ++i) total += own[i] = counts[thread * EACH + i];
+  for (int apart = 1; apart < 32; apart *= 2) {
+    const int other = int(exchange_word(uint32_t(total), apart));
+    before += thread & apart ? other : 0;
+    total += other;
+  }
+  if (thread % 32 == 0) totals[thread / 32] = total;
+  __syncthreads();
+  for (int group = 0; group < thread / 32; ++group) before += totals[group];
+  for (int i = 0; i < EACH; ++i) counts[thread * EACH + i] = before, before += own[i];
+  if (thread == Buckets::THREADS - 1) counts[Buckets::MOST] = before;
+  __syncthreads();
+}
+
+// Eight threads count the samples that come before one of them. The first and the last splitter are the extremes.
+template <bool DESCENDING, class T>
+__global__ void __launch_bounds__(256) choose_splitters(int64_t first_block, const T* keys, Entry<T>* splitters,
+                                                        Buckets buckets) {
+  __shared__ Entry<T> samples[Buckets::SAMPLES_EACH * Buckets::MOST];
+  const int count = Buckets::SAMPLES_EACH * buckets.count, blocks = (count + 31) / 32, thread = threadIdx.x;
+  const int64_t row = (first_block + blockIdx.x) / blocks;
+#pragma unroll 4
+  for (int i = thread; i < count; i += Buckets::THREADS) {
+    // One from each stretch of the row, at a place that no period of the keys follows.
+    const uint32_t stretch = buckets.length / count, hash = i * 0x9E3779B9u;
+    const uint32_t at = uint32_t(i) * buckets.length / count + ((hash ^ hash >> 15) * 0x85EBCA6Bu >> 16) * stretch / 65536;
+    samples[i] = entry_of<DESCENDING>(keys[row * buckets.length + at], at);
+  }
+  __syncthreads();
+  const int number = int((first_block + blockIdx.x) % blocks) * 32 + thread / 8;
+  const Entry<T> own = samples[smaller(number, count - 1)];
+  uint32_t rank = 0;
+#pragma unroll 8
+  for (int i = thread % 8; i < count; i += 8) rank += samples[i] < own;
+  for (int apart = 1; apart < 8; apart *= 2) rank += exchange_word(rank, apart);
+  rank += int(rank) == count - 1;
+  if (thread % 8 == 0 && number < count && rank % Buckets::SAMPLES_EACH == 0)
+    splitters[row * (buckets.count + 1) + rank / Buckets::SAMPLES_EACH] = own;
+}
+
+// Writes a chunk's entries in the order of their buckets, and where in the chunk each bucket `starts`.
+template <bool DESCENDING, class T>
+__global__ void __launch_bounds__(256) group_by_bucket(int64_t first_block, const T* keys, const Entry<T>* splitters,
+                                                       Entry<T>* grouped, int* starts, Buckets buckets) {
+  constexpr int THREADS = Buckets::THREADS, ITEMS = Buckets::CHUNK / THREADS;
+  __shared__ Entry<T> entries[Buckets::CHUNK];
+  __shared__ int counts[Buckets::MOST + 1];
+  const int64_t block = first_block + blockIdx.x, row = block / buckets.chunks;
+  const int thread = threadIdx.x, first = int(block % buckets.chunks) * Buckets::CHUNK;
+  const int size = smaller(buckets.length - first, int(Buckets::CHUNK));
+  Entry<T> own[ITEMS];
+  int bucket[ITEMS] = {}, place[ITEMS], reach = 1;
+#pragma unroll
+  for (int i = 0; i < ITEMS; ++i) {
+    const int at = first + smaller(i * THREADS + thread, size - 1);
+    own[i] = entry_of<DESCENDING>(keys[row * buckets.length + at], at);
+  }
+  while (reach < buckets.count) reach *= 2;
+  for (int i = thread; i < Buckets::MOST; i += THREADS) {
+    entries[i] = i < buckets.count ? splitters[row * (buckets.count + 1) + i] : Entry<T>{~uint64_t(0)};
+    counts[i] = 0;
+  }
+  __syncthreads();
+  while (reach /= 2) {
+#pragma unroll
+    for (int i = 0; i < ITEMS; ++i) bucket[i] += own[i] < entries[bucket[i] + reach] ? 0 : reach;
+  }
+#pragma unroll
+  for (int i = 0; i < ITEMS; ++i) place[i] = i * THREADS + thread < size ? atomicAdd(&counts[bucket[i]], 1) : -1;
+  to_starts(counts);
+#pragma unroll
+  for (int i = 0; i < ITEMS; ++i)
+    if (place[i] >= 0) entries[counts[bucket[i]] + place[i]] = own[i];
+  __syncthreads();
+  for (int i = thread; i < size; i += THREADS) grouped[row * buckets.length + first + i] = entries[i];
+  for (int i = thread; i <= buckets.count; i += THREADS) starts[block * (buckets.count + 1) + i] = counts[i];
+}
+
+// Between two splitters the entries are about evenly spread. So a bucket is cut into even cells, and an entry only
+// counts those of its own cell that come before it.
+template <class T>
+__global__ void __launch_bounds__(256) sort_buckets(int64_t first_block, const Entry<T>* splitters,
+                                                    const Entry<T>* grouped, const int* starts, int64_t* order,
+                                                    int wanted, Buckets buckets) {
+  constexpr int THREADS = Buckets::THREADS, CELLS = Buckets::MOST;
+  __shared__ Entry<T> entries[Buckets::CAPACITY];
+  __shared__ int cells[CELLS + 1], begins[THREADS], ends[THREADS], skipped;
+  const int64_t row = (first_block + blockIdx.x) / buckets.count;
+  const int thread = threadIdx.x, bucket = int((first_block + blockIdx.x) % buckets.count);
+  grouped += row * buckets.length, splitters += row * (buckets.count + 1) + bucket;
+  const uint64_t low = splitters[0].bits;
+  const float scale = CELLS / float(splitters[1].bits - low + 1);
+  const auto cell_of = [&](Entry<T> entry) {
+    return entry.bits < low ? 0 : int(fminf(float(entry.bits - low) * scale, CELLS - 1));
+  };
+  const auto for_each = [&](int first_chunk, int chunk_step, int first, int step, auto visit) {
+    for (int chunk = first_chunk; chunk < buckets.chunks; chunk += chunk_step)
+      for (int i = begins[chunk] + first; i < ends[chunk]; i += step) visit(grouped[chunk * Buckets::CHUNK + i]);
+  };
+  const auto for_own = [&](auto visit) { for_each(thread / 4, THREADS / 4, thread % 4, 4, visit); };
+  const int* own = starts + (row * buckets.chunks + thread) * (buckets.count + 1) + bucket;
+  uint32_t before = begins[thread] = thread < buckets.chunks ? own[0] : 0;
+  ends[thread] = thread < buckets.chunks ? own[1] : 0;
+  for (int i = thread; i < CELLS; i += THREADS) cells[i] = 0;
+  if (thread == 0) skipped = 0;
+  for (int apart = 1; apart < 32; apart *= 2) before += exchange_word(before, apart);
+  __syncthreads();
+  if (thread % 32 == 0) atomicAdd(&skipped, int(before));
+  for_own([&](Entry<T> entry) { atomicAdd(&cells[cell_of(entry)], 1); });
+  to_starts(cells);
+  const int size = cells[CELLS];
+  if (skipped >= wanted) return;
+  const auto write = [&](Entry<T> entry, int place) {
+    if (skipped + place < wanted) order[row * wanted + skipped + place] = entry.position();
+  };
+  if (size > Buckets::CAPACITY) {
+    for_own([&](Entry<T> entry) {
+      int place = 0;
+      for_each(0, 1, 0, 1, [&](Entry<T> other) { place += other < entry; });
+      write(entry, place);
+    });
+    return;
+  }
+  // Each cell's start moves on to its end.
+  for_own([&](Entry<T> entry) { entries[atomicAdd(&cells[cell_of(entry)], 1)] = entry; });
+  __syncthreads();
+  for (int at = thread; at < size; at += THREADS) {
+    const Entry<T> entry = entries[at];
+    const int cell = cell_of(entry), begin = cell ? cells[cell - 1] : 0, end = cells[cell];
+    int place = begin;
+    for (int i = begin; i < end; ++i) place += entries[i] < entry;
+    write(entry, place);
+  }
+}
+
+template <bool DESCENDING, class T>
+inline int sample_sort(const T* keys, int64_t* order, int64_t rows, Buckets buckets, int wanted, void* scratch,
+                       Stream stream) {
+  Entry<T>*grouped = static_cast<Entry<T>*>(scratch), *splitters = grouped + rows * buckets.length;
+  int* starts = reinterpret_cast<int*>(splitters + rows * (buckets.count + 1));
+  const int64_t choosers = rows * ceil_div(Buckets::SAMPLES_EACH * buckets.count, 32);
+  int status = launch_grid(choose_splitters<DESCENDING, T>, choosers, 256, stream, keys, splitters, buckets);
+  if (!status)
+    status = launch_grid(group_by_bucket<DESCENDING, T>, rows * buckets.chunks, 256, stream, keys, splitters, grouped,
+                         starts, buckets);
+  if (status) return status;
+  return launch_grid(sort_buckets<T>, rows * buckets.count, 256, stream, splitters, grouped, starts, order, wanted,
+                     buckets);
+}
+
 // Writes the first `count` positions of each row's stable sort. A row has fewer than 2^31 keys.
 template <bool DESCENDING, class T>
 inline int sort_rows(const T* keys, int64_t* order, int64_t rows, int64_t length, int64_t count, void* scratch,
@@ -193,6 +368,10 @@ inline int sort_rows(const T* keys, int64_t* order, int64_t rows, int64_t length
   if (length <= SortChunk<T>::SHORT_ROW)
     return launch(place_by_counting<DESCENDING, T>, blocks_for(rows * length, 256), 256, stream, keys, order, rows,
                   int(length), int(count));
+  if constexpr (sizeof(T) <= 4) {
+    if (Buckets::suit<T>(length, count))
+      return sample_sort<DESCENDING>(keys, order, rows, Buckets(length), int(count), scratch, stream);
+  }
   Entry<T>* halves[2] = {static_cast<Entry<T>*>(scratch), static_cast<Entry<T>*>(scratch)};
   halves[1] += sort_scratch_bytes<T>(rows, length, count) / (2 * sizeof(Entry<T>));
   if (count <= THREADS || length <= SIZE) {
