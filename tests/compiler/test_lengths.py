@@ -164,15 +164,31 @@ def test_a_loop_over_paged_sequences_is_fused_attention(form):
     kernel.check(*pages([0, 1, 9, 31], 2), units=64)
 
 
-@pytest.mark.parametrize("form", [pytest.param("cpu-tuned", marks=IN_A_CAMPAIGN), ON_A_GPU])
-def test_a_loop_over_packed_sequences_is_fused_attention(form):
+def joined(q, k, v, offsets):
+    results, ends = [], offsets.tolist()
+    for start, end in zip(ends[:-1], ends[1:], strict=True):  # noqa: RUF007
+        scores = torch.einsum("khd,qhd->hqk", k[start:end], q[start:end]) / 4
+        later = torch.ones(end - start, end - start).triu(1).bool()
+        weights = scores.masked_fill(later, -math.inf).softmax(-1)
+        results.append(torch.einsum("hqk,khd->qhd", weights, v[start:end]))
+    return torch.cat(results)
+
+
+@pytest.mark.parametrize("function", [joined, pytest.param(packed, marks=IN_A_CAMPAIGN)])
+@pytest.mark.parametrize("form", ["cpu-tuned", ON_A_GPU])
+def test_a_loop_over_packed_sequences_is_fused_attention(form, function):
     def arguments(*offsets):
         return *torch.randn(3, offsets[-1], 2, 16), torch.tensor(offsets)
 
-    kernel = Traced(packed, arguments(0, 7, 20)).kernel(form, rewrites=True)
+    kernel = Traced(function, arguments(0, 7, 20, 21)).kernel(form, rewrites=True)
     assert "run_attention" in kernel.source and "run_matmul" not in kernel.source
-    kernel.check(*arguments(0, 7, 20), units=64)
-    kernel.check(*arguments(2, 2, 70, 71, 90), units=64)
+    kernel.check(*arguments(0, 7, 20, 21), units=64)
+    kernel.check(*arguments(0, 0, 300, 301, 429, 500), units=64)
+    many = arguments(*range(0, 50_001, 500))
+    dims = map(kernel.traced.callable.arguments(many).get, kernel.traced.graph.problem.dims)
+    assert kernel.library.workspace_bytes(*dims) < 2 * many[0].nbytes
+    if (form, function) == ("cpu-tuned", joined):
+        assert kernel.run(*arguments(2, 7, 20))[0] == Status.BAD_INDEX
 
 
 def branches(x, lens):

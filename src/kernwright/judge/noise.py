@@ -412,8 +412,8 @@ def shaken(value: Any, noise: Noise, length: int, scale: float = 0.0) -> Any:
     return noise.rounded(wide, error, value.dtype)
 
 
-def nudged(tensor: Tensor, sample: int) -> Tensor:
-    """Each element is moved as far as a product with it may err. Short binary fractions may be exact."""
+def nudged(tensor: Tensor, sample: int, units: int = 2) -> Tensor:
+    """Each element is moved by so many eps. Short binary fractions stay, since they may be exact."""
     if (
         tensor.dtype not in (torch.float32, torch.float64)
         or not (rounding.sampled(tensor) * 256).frac().any()
@@ -421,7 +421,7 @@ def nudged(tensor: Tensor, sample: int) -> Tensor:
         return tensor
     generator = torch.Generator().manual_seed(sample)
     signs = torch.randint(2, [min(tensor.numel(), _NUDGE_PERIOD)], generator=generator) * 2 - 1
-    factors = 1 + signs.to(tensor) * (2 * torch.finfo(tensor.dtype).eps)
+    factors = 1 + signs.to(tensor) * (units * torch.finfo(tensor.dtype).eps)
     repeated = factors.repeat(-(-tensor.numel() // len(factors)))
     return repeated[: tensor.numel()].view(tensor.shape).mul_(tensor)
 

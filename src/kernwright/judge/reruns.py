@@ -117,7 +117,10 @@ class Reruns:
     def nudged(self, wanted: Wanted, rows: Rows, number: int) -> Tensor | None:
         """Eager's output at nudged inputs."""
         arguments = rows.arguments
-        tensors = {name: nudged(tensor, number) for name, tensor in arguments.tensors.items()}
+        # A sum of 16 products may err by more than 8 eps of its terms.
+        weights = (t for t in self._reference.problem.tensors if t.is_state and self._expectation.flops)
+        units = {t.name: 8 for t in weights if len(t.shape or ()) == 2 and min(t.shape or ()) >= 16}
+        tensors = {name: nudged(each, number, units.get(name, 2)) for name, each in arguments.tensors.items()}
         try:
             output = self._reference.eager(dataclasses.replace(arguments, tensors=tensors))[wanted.name]
         except Exception:  # the user's code

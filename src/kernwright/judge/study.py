@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -95,24 +96,29 @@ class Study:
     def looped(self) -> dict[str, float]:
         """The dims that the reference loops over, each with the share of its calls that one step makes."""
 
-        def added_calls(names: Collection[str]) -> tuple[int, Dims]:
-            dims = self._chooser.near({name: self.probe[name] + 1 for name in names}, self.probe)
-            try:
-                with Counting() as mode:
-                    self.reference.eager(self.arguments(Draw.at(dims, "examples")))
-                with Counting() as before:
-                    self.reference.eager(self._example)
-            except Exception:  # the user's code
-                return 0, dims
-            return mode.calls - before.calls, dims
+        @functools.cache
+        def calls_at(sizes: tuple[tuple[str, int], ...]) -> int:
+            arguments = self.arguments(Draw(sizes, "examples"))
+            mode = Counting()
+            with mode:
+                self.reference.eager(arguments)
+            return mode.calls
+
+        def growth(names: Collection[str]) -> float:
+            """A dim that may not pass another can still shrink."""
+            for step in (1, -1):
+                dims = self._chooser.near(
+                    {name: max(self.probe[name] + step, 1) for name in names}, self.probe
+                )
+                if moved := sum(dims.values()) - sum(self.probe.values()):
+                    with contextlib.suppress(Exception):  # the user's code
+                        added = calls_at(tuple(dims.items())) - calls_at(tuple(self.probe.items()))
+                        return added / moved / self.facts.calls
+            return 0
 
         free = [] if self.reference.is_opaque else self._chooser.free
-        found = {name: added_calls([name]) for name in free} if free and added_calls(free)[0] > 0 else {}
-        return {
-            name: added / (dims[name] - self.probe[name]) / self.facts.calls
-            for name, (added, dims) in found.items()
-            if added > 0 and dims[name] > self.probe[name]
-        }
+        found = {name: growth([name]) for name in free} if free and growth(free) > 0 else {}
+        return {name: share for name, share in found.items() if share > 0}
 
     @property
     def is_recurrent(self) -> bool:

@@ -44,8 +44,12 @@ class Shapes(ShapeEnv):
     def evaluate_expr(self, orig_expr: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
         if not self.tells_ones and _asks_for_one(self.replace(orig_expr)) and _is_about_layout():
             return sympy.true if isinstance(orig_expr, sympy.Ne) else sympy.false
-        if isinstance(orig_expr, sympy.Lt) and orig_expr.rhs == 0 and _is_about_broadcasting():
+        if isinstance(orig_expr, sympy.Lt) and orig_expr.rhs == 0 and _is_asked_by("_broadcast_shapes"):
             return sympy.false  # Such as `end - start`. Making a tensor of that size has required as much.
+        is_varying = isinstance(orig_expr, sympy.Eq | sympy.And) and free_unbacked_symbols(orig_expr)
+        if is_varying and _is_asked_by("check_same_shape", "extract_shape"):
+            self.on_requirement(orig_expr)
+            return sympy.true
         if not self.tells_ones and _asks_for_channels(orig_expr):
             with self.suppress_guards():
                 return super().evaluate_expr(orig_expr, *args, **kwargs)
@@ -95,9 +99,9 @@ def _asker() -> CodeType | None:
     return next((code for code in codes if not code.co_filename.endswith(_BETWEEN)), None)
 
 
-def _is_about_broadcasting() -> bool:
+def _is_asked_by(*functions: str) -> bool:
     asker = _asker()
-    return asker is not None and asker.co_filename.startswith(TORCH) and asker.co_name == "_broadcast_shapes"
+    return asker is not None and asker.co_filename.startswith(TORCH) and asker.co_name in functions
 
 
 def _is_about_layout() -> bool:

@@ -215,8 +215,17 @@ class Loops:
         axis = dim % (like.dim() + (name == "stack"))
         shape = *like.shape[:axis], loop.trips if loop.length is None else loop.length, *like.shape[axis:]
         arguments = {"counter": symbolic(loop.counter), "value": value, "axis": axis, "backwards": backwards}
+        if name == "cat" and (span := self._span_as_long_as(value.shape[axis])):
+            # Together they are as long as what they were sliced from.
+            whole = self.tape.shapes.create_symintnode(sympy.sympify(span["size"]), hint=None)
+            shape = *like.shape[:axis], whole, *like.shape[axis + 1 :]
+            return self.tape.made("stacked", arguments | {"start": span["integers"][0]}, shape, like.dtype)
         result = self.tape.made("stacked", arguments, shape, like.dtype)
         return result if name == "stack" else result.flatten(axis, axis + 1)
+
+    def _span_as_long_as(self, size: sympy.Expr) -> Mapping[str, Any] | None:
+        spans = (call.arguments for call in self.tape.calls if call.operator == "span")
+        return next((s for s in spans if size in (s["integers"][1], s["stop"] - s["start"])), None)
 
     def require_closed(self, calls: Sequence[Call], results: Sequence[Value]) -> None:
         """After a loop, only its last values may be used."""

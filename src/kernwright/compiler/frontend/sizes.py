@@ -107,6 +107,8 @@ class Sizes:
         self.dims = {name: kinds[problem.least(name)](name).index for name in problem.dims}
         # The index of each integer that varies at run time, by its symbol's name.
         self.varying: dict[str, Index] = {}
+        # The counters of the loops over sequences that turned out not to suit tiles.
+        self.untiled: set[sympy.Symbol] = set()
         self.given = {constraint.condition for constraint in problem.constraints}
         self.constraints: dict[sympy.Basic, Constraint] = {}
         self._unsolved: list[sympy.Basic] = []

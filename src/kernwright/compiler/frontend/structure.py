@@ -14,10 +14,11 @@ from torch.utils._pytree import tree_leaves
 from kernwright.compiler.frontend.calls import Call, Recording, Value
 from kernwright.compiler.frontend.checks import out_of_range
 from kernwright.compiler.frontend.operators import dtype_of
-from kernwright.compiler.frontend.sizes import Sizes, because
+from kernwright.compiler.frontend.segments import TILE, Segments, Tiles, clamped, find_segments, tiled
+from kernwright.compiler.frontend.sizes import Refined, Sizes, because
 from kernwright.compiler.ir import build as g
 from kernwright.compiler.ir.graph import Graph, Input, Map, Node, View, places
-from kernwright.compiler.ir.index import Index, Shape, nonnegative, smaller
+from kernwright.compiler.ir.index import ONE, Index, Shape, nonnegative, smaller
 from kernwright.compiler.ir.varying import (
     Chosen,
     Counter,
@@ -64,6 +65,9 @@ class _Open:
     data: dict[Any, Index]
     # Where a tensor gives the trips, their number. The counter runs on to the most that there can be.
     length: Index | None
+    segments: Segments | None
+    # Where the counter counts these, and not the sequences.
+    tiles: Tiles | None
     state: list[Input] = field(default_factory=list)
     first: dict[str, Node] = field(default_factory=dict)
 
@@ -77,6 +81,8 @@ class Structure:
         self.data: dict[Any, Index] = {}
         self.required: set[sympy.Basic] = set()
         self.length_bounds: dict[str, Index] = {}
+        # For `end - start`, the length of the slice between them.
+        self.same_sizes: dict[Index, Index] = {}
         self.line: SourceLine | None = None
         self.names = (f"@state{number}" for number in itertools.count())
 
@@ -111,34 +117,38 @@ class Structure:
         if widest is None:
             raise refusal([size], "a size, and no tensor's length bounds it")
 
-        def clamped(bound: Index) -> Node:
+        def inside(bound: Index) -> Node:
             value = g.cast(bound, DType.I64)
-            if bound in (0, size):
-                return value
-            return g.minimum(g.where(g.lt(value, 0), g.maximum(g.add(value, size), 0), value), size)
+            return value if bound in (0, size) else clamped(value, size)
 
         def length(key: object, value: Node, most: Index) -> Index:
             return self.data.setdefault(key, Length(value=value, most=most).index)
 
-        first, last, most = clamped(start), clamped(stop), widest[1]
-        for bound in () if varying_in([size]) else (start, stop):
-            self._require_within(bound, size)
+        first, last, most = inside(start), inside(stop), widest[1]
+        are_exact = [bound == 0 or self._require_within(bound, size) for bound in (start, stop)]
+        # Then every tensor's slice between these bounds has one length.
+        clamp = None if all(are_exact) else size
         if not varying_in([stop - start]) and nonnegative(stop - start - 1):
             most = smaller(most, stop - start)
         self.lowering.padding.limits.setdefault(stop - start, most)
-        self.define(integers[0], start if start == 0 else length((start, size), first, widest[1]))
+        self.define(integers[0], start if start == 0 else length((start, clamp), first, widest[1]))
         extent = last if start == 0 else g.maximum(g.sub(last, first), 0)
-        self.define(integers[1], length((start, stop, size), extent, most))
+        self.define(integers[1], length((start, stop, clamp), extent, most))
+        if clamp is None and start != 0:
+            self.same_sizes.setdefault(stop - start, self.index(integers[1]))
 
-    def _require_within(self, bound: Index, size: Index) -> None:
-        """A length or an offset that an argument holds is checked as an index is, and not clamped."""
+    def _require_within(self, bound: Index, size: Index) -> bool:
+        """A length or an offset that an argument holds is checked as an index is. Says whether it is one."""
         source = bound.atom.value if type(bound.atom) is Datum else None
         while isinstance(source, View) or (isinstance(source, Map) and source.op == "cast"):
             source = source.inputs[0]
-        if isinstance(source, Input) and source.name in self.recording.arguments:
-            self.length_bounds[source.name] = smaller(self.length_bounds.get(source.name, size), size)
-            holds = g.mask((), bound, size - bound)
-            self.lowering.checks |= {each: [] for each in out_of_range(holds, self.line)}
+        if varying_in([size]) or not isinstance(source, Input) or source.name not in self.recording.arguments:
+            return False
+        self.length_bounds[source.name] = smaller(self.length_bounds.get(source.name, size), size)
+        self.lowering.checks |= {
+            each: [] for each in out_of_range(g.mask((), bound, size - bound), self.line)
+        }
+        return True
 
     def chosen(self, call: Call, value: Value) -> None:
         (result,), node = call.results, self.lowering.node(value)
@@ -193,21 +203,40 @@ class Structure:
             self.define(length, real := Length(value=asked, most=count).index)
             lowering.checks |= {each: [] for each in out_of_range(g.le(asked, count), call.line)}
         self.sizes.require_nonnegative(count - 1, f"a loop runs at least once: {because(call.line)}")
+        segments, tiles = find_segments(self._later(call), counter), None
+        if real is not None or (segments and segments.offsets not in lowering.nodes):
+            segments = None
+        if (
+            segments
+            and counter not in self.sizes.untiled
+            and not varying_in([size := self.index(segments.size)])
+        ):
+            tiles = Tiles(self._offsets(segments, count), size)
+            lowering.checks |= {each: [] for each in out_of_range(tiles.fits, call.line)}
+        name = f"@step{len(self.open) + 1 if self.open else ''}"
         loop = _Open(
-            Counter(f"@step{len(self.open) + 1 if self.open else ''}", trips=count, line=call.line),
+            Counter(name, trips=tiles.count if tiles else count, line=call.line),
             set(lowering.nodes),
             set(lowering.checks),
             dict(self.data),
             real,
+            segments,
+            tiles,
         )
         self.open.append(loop)
-        self.define(counter, loop.counter.index)
+        sequence = tiles and Length(value=tiles.sequence(loop.counter), most=count - 1)
+        self.define(counter, (sequence or loop.counter).index)
         for value, given in zip(call.results, first, strict=True):
             assert value
             shape, dtype = self._fixed_shape(value), dtype_of(value.dtype)
             loop.state.append(state := Input(shape, dtype, (), next(self.names), True))
             start = g.expand(g.cast(lowering.argument(given), dtype), shape)
             loop.first[state.name], lowering.nodes[value] = lowering.padding(start), state
+
+    def _offsets(self, segments: Segments, trips: Index) -> Node:
+        offsets = self.lowering.node(segments.offsets)
+        self.sizes.require_nonnegative(offsets.size - segments.shift - trips - 1, because(self.line))
+        return g.narrow(offsets, 0, Index.of(segments.shift), trips + 1)
 
     def _most_trips(self, begin: Call, counter: sympy.Symbol) -> Index:
         """After these, the counter would have walked off a tensor that it indexes."""
@@ -252,7 +281,22 @@ class Structure:
 
         def output(value: Value) -> Node:
             self._fixed_shape(value)
-            return lowering.padding(g.cast(lowering.node(value), dtype_of(value.dtype)))
+            return finished(g.cast(lowering.node(value), dtype_of(value.dtype)))
+
+        @functools.cache
+        def tile() -> tuple[Index, Index, Index]:
+            assert loop.tiles and loop.segments
+            length = self.index(loop.segments.length)
+            return length, *loop.tiles.rows(loop.counter, length)
+
+        def finished(node: Node) -> Node:
+            if loop.tiles and node not in loop.state:
+                write = tiled(node, *tile())
+                if write is None or not isinstance(write.inputs[0], Input):
+                    self.sizes.untiled.add(counter)
+                    raise Refined
+                node = write
+            return lowering.padding(node)
 
         outputs = {state.name: output(value) for state, value in zip(loop.state, following, strict=True)}
         # The name of the output that each value which is used after the loop then is.
@@ -262,11 +306,15 @@ class Structure:
         uncounted = Unroll(loop.counter.line, "a tensor gives its length")
         for later in self._later(call):
             if later.operator == "stacked" and later.arguments["counter"] == counter:
-                _, value, axis, backwards = later.arguments.values()
+                _, value, axis, backwards, *start = later.arguments.values()
                 if backwards and loop.length is not None:
                     raise uncounted
                 stacks[later.results[0]] = name = next(self.names)
-                outputs[name] = loops.stacked(name, output(value), loop.counter, axis, backwards)
+                if start:
+                    outputs[name] = finished(self._concatenated(name, value, axis, backwards))
+                    loop.first[name] = g.full(outputs[name].shape, 0, outputs[name].dtype)
+                else:
+                    outputs[name] = loops.stacked(name, output(value), loop.counter, axis, backwards)
                 continue
             for value in (each for each in tree_leaves(later.arguments) if isinstance(each, Value)):
                 if value in inside and value not in after:
@@ -297,6 +345,22 @@ class Structure:
                 shape = lowering.shape(value)
                 lowering.nodes[value] = g.view(lowering.nodes[value], shape, places(shape))
         self.open.pop()
+
+    def _concatenated(self, name: str, value: Value, axis: int, backwards: bool) -> Node:
+        """Each sequence's result lies where the sequence did, so the offsets must span their dim."""
+        loop, lowering = self.open[-1], self.lowering
+        if backwards or not loop.segments or lowering.shape(value)[axis] != self.index(loop.segments.length):
+            raise refusal([*lowering.shape(value), loop.counter.index], "the shape of a concatenation")
+        node, size = g.cast(lowering.node(value), dtype_of(value.dtype)), self.index(loop.segments.size)
+        offsets = self._offsets(loop.segments, loop.counter.trips - (size // TILE if loop.tiles else 0))
+        ends = g.view(offsets, (ONE * 2,), [places((ONE * 2,))[0] * (offsets.size - 1)])
+        rises = g.le(*(g.narrow(offsets, 0, ONE * shift, offsets.size - 1) for shift in (0, 1)))
+        spans = g.eq(g.cast(ends, DType.I64), g.iota(ends.shape, places(ends.shape)[0] * size))
+        checks = [*out_of_range(spans, self.line), *out_of_range(rises, self.line)]
+        lowering.checks |= {each: [] for each in checks}
+        loop.checks_before.update(checks)
+        whole, at = Input(g.replaced(node.shape, axis, size), node.dtype, (), name), places(node.shape)
+        return g.scatter(whole, node, g.replaced(at, axis, self.index(loop.segments.start) + at[axis]))
 
     def stacked(self, call: Call, **_: Any) -> None:
         """The end of its loop has made it."""

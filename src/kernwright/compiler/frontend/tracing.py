@@ -214,6 +214,8 @@ class Lowering:
         self.checks: dict[Node, list[Node]] = {}
         # By their cause, the conditions on scalars under which the reference raises.
         self.scalar_errors: dict[str, list[Node]] = collections.defaultdict(list)
+        self.padding = Padding()
+        self.structure = Structure(self)
         self.inputs = {
             name: Input(self.shape(value), dtype_of(value.dtype), (), name, name in recording.written)
             for name, value in recording.arguments.items()
@@ -221,8 +223,6 @@ class Lowering:
         self.nodes: dict[Value, Node] = {
             recording.arguments[name]: node for name, node in self.inputs.items()
         }
-        self.padding = Padding()
-        self.structure = Structure(self)
 
     def forget(self, values: Iterable[Value]) -> None:
         """They were a loop's, which has ended."""
@@ -233,7 +233,8 @@ class Lowering:
         }
 
     def shape(self, value: Value) -> Shape:
-        return tuple(self.sizes.index(size.xreplace(self.recording.symbols)) for size in value.shape)
+        sizes = (self.sizes.index(size.xreplace(self.recording.symbols)) for size in value.shape)
+        return tuple(self.structure.same_sizes.get(size, size) for size in sizes)
 
     def node(self, value: Value) -> Node:
         if value not in self.nodes:

@@ -173,6 +173,8 @@ def _softmax(site: Site, x: Node, dim: int) -> Node:
 
 def _softmax_of_varying_length(x: Node, axis: int, is_safe: bool) -> Node:
     """One mask on the scores serves the maximum, the sum, and a matmul that follows."""
+    for other in range(x.rank):  # Attention then skips the rows past the end, too.
+        x = bordered(x, other, -math.inf) if other != axis and varying_in([x.shape[other]]) else x
     x = bordered(x, axis, -math.inf)
     peak = g.reduce("max", x, [axis])
     weights = bordered(g.exp(g.sub(x, peak)), axis, 0, is_known=True)

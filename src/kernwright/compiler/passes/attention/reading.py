@@ -248,6 +248,13 @@ class Reader(Inliner):
                     conditions = [condition.substitute(here) for condition in expr.conditions]
                     flat = g.reshape(source, (source.size,))
                     return g.widen(g.view(flat, shape, [expr.offset.substitute(here)], conditions, expr.fill))
+                case Load() if not expr.conditions:
+                    source = self.nodes[expr.buffer]
+                    found = dict.fromkeys(atom for atom in expr.offset.atoms() if isinstance(atom, Lookup))
+                    own = {each: g.lookup_axis(number, each.extent) for number, each in enumerate(found)}
+                    offset = expr.offset.substitute(here | {each: axis.index for each, axis in own.items()})
+                    lookups = [(axis, make(each.value.args[0])) for each, axis in own.items()]
+                    return g.widen(g.gather(g.reshape(source, (source.size,)), shape, [offset], lookups))
                 case Apply(op="cast"):
                     return g.cast(make(expr.args[0]), expr.dtype)
                 case Apply(op="float16" | "bfloat16"):
