@@ -24,7 +24,7 @@ from kernwright.integrations.backend.calls import (
     sizes_of,
 )
 from kernwright.integrations.backend.options import Products
-from kernwright.integrations.backend.values import ancestors, hints, inverse, memory_order
+from kernwright.integrations.backend.values import ancestors, expression, hints, inverse, memory_order
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 # Each gives the same result whenever it runs, and writes nothing.
@@ -125,10 +125,11 @@ def _is_ordinary(query: Node, key: Node, value: Node) -> bool:
 def _suits_kernel(result: Tensor, query: Node, mask: Node | None, products: Products) -> bool:
     if products != "auto":
         return products == "kernwright"
-    _, _, tokens, width = hints(result.shape)
+    tokens, width = expression(result.shape[2]), *hints(result.shape[3:])
+    is_decoding = bool(tokens.is_Integer and tokens <= _FEW_QUERIES)
     has_tensor_cores = not torch.version.hip and torch.cuda.get_device_capability(result.device) >= (8, 0)
     fits = all(size % 8 == 0 and size <= 256 for size in (width, *hints(example(query).shape[3:])))
-    return has_tensor_cores and fits and result.itemsize == 2 and (bool(mask) or tokens <= _FEW_QUERIES)
+    return has_tensor_cores and fits and result.itemsize == 2 and (bool(mask) or is_decoding)
 
 
 def _ignores_layout(node: Node) -> bool:

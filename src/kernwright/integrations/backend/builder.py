@@ -120,8 +120,7 @@ class Builder:
         job = functools.partial(_build_alone, self._options, self._tf32, torch.get_num_threads())
         jobs = [(functools.partial(job, each), _memory_need(each)) for each in new]
         memory = available_bytes("cpu") if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
-        with BUILDING:
-            workers.run(jobs, count, memory)
+        self._apart(workers.run, jobs, count, memory)
 
     def _is_new(self, subgraph: Subgraph) -> bool:
         if self._cache.has(self._key(subgraph)):

@@ -27,7 +27,8 @@ def called(node: Node) -> str:
 def calls_of(module: GraphModule, function: Callable[..., Any], *names: str) -> Iterator[tuple[Node, Any]]:
     """Those on plain tensors, each with its arguments by name."""
     for node in module.graph.find_nodes(op="call_function", target=function):
-        if all(map(is_plain, map(example, node.all_input_nodes))) and len(node.args) <= len(names):
+        values = [example(each) for each in (node, *node.all_input_nodes)]
+        if all(value is not None and is_plain(value) for value in values) and len(node.args) <= len(names):
             yield node, dict(zip(names, node.args, strict=False)) | node.kwargs
 
 

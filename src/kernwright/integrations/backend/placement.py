@@ -16,6 +16,7 @@ from kernwright.dtypes import DType
 from kernwright.integrations.backend.options import Products
 from kernwright.integrations.backend.values import (
     Symbols,
+    expression,
     flops_of,
     hints,
     is_item,
@@ -40,7 +41,7 @@ LOOKUPS = frozenset(
 _DTYPES = frozenset(getattr(torch, dtype.value) for dtype in DType)
 _WRITES = frozenset({"copy_", "index_copy_", "index_put_"})
 # Parts of the names of operators for which PyTorch has a tuned library or a fused kernel.
-_LIBRARY_WORDS = ("convolution", "scaled_dot_product", "attention", "rnn", "linalg_", "_mm")
+_LIBRARY_WORDS = ("convolution", "scaled_dot_product", "attention", "rnn", "_mm")
 # Their results depend on their operand's memory, and not only on its elements.
 _MEMORY_WORDS = ("as_strided", "empty", "_reshape_alias")
 _ONE_PASS = frozenset(
@@ -86,7 +87,8 @@ class Placement:
     def is_thin_product(self, node: Node) -> bool:
         if name_of(node) not in MATRIX_PRODUCTS or not self.joins_neighbours(node):
             return False
-        return min(hints([*value_of(node).shape[-2:], value_of(node.all_input_nodes[-1]).shape[-2]])) <= _THIN
+        sides = (*value_of(node).shape[-2:], value_of(node.all_input_nodes[-1]).shape[-2])
+        return any(expression(side).is_Integer and expression(side) <= _THIN for side in sides)
 
     def is_wide_product(self, node: Node) -> bool:
         return name_of(node) in CONTRACTIONS and not self.is_thin_product(node)
@@ -112,7 +114,8 @@ class Placement:
             target.namespace != "aten" and name not in (CAST, ATTENTION)
         ):
             return Reason("not an ATen operator")
-        is_library = name not in (*OPERATORS, ATTENTION) and any(word in name for word in _LIBRARY_WORDS)
+        is_library = name not in CONTRACTIONS and any(word in name for word in _LIBRARY_WORDS)
+        is_library |= name not in OPERATORS and name.startswith("linalg_")
         if is_library or (name in MATRIX_PRODUCTS and target._overloadname == "dtype"):
             return Reason("PyTorch has a tuned kernel for it")
         if name in _SCATTERS:
@@ -165,13 +168,13 @@ class Placement:
         result = value_of(node)
         if name_of(node) == ATTENTION or self.is_thin_product(node):
             return None
+        if name_of(node) == "convolution" and memory_order(result) != tuple(range(result.dim())):
+            return Reason("channels-last, which is the layout of PyTorch's library")
         if has_wgmma(result.device) and result.itemsize in (2, 4) and result.is_floating_point():
             is_trained = name_of(node) == "convolution" and self.kind != "inference"
             return Reason("cuDNN takes it channels-last, as it does its gradients") if is_trained else None
         if result.device.type != "cpu" or result.dtype.itemsize == 2:
             return Reason("PyTorch calls the library that a kernel would")
-        if name_of(node) == "convolution" and memory_order(result) != tuple(range(result.dim())):
-            return Reason("channels-last, which is the layout of PyTorch's oneDNN")
         return Reason("too small to repay a kernel") if flops_of(node) < _LEAST_PRODUCT_FLOPS else None
 
     def reason_not_to_build(

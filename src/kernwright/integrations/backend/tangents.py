@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
 
 from kernwright.integrations.backend.calls import example, is_plain
 from kernwright.integrations.backend.placement import CAST
@@ -23,7 +24,7 @@ Boxed = Callable[[list[Any]], Any]
 
 def place_of_loss(module: GraphModule) -> int | None:
     """Of a single number that the graph returns beside other results which have a gradient."""
-    values = [example(node) for node in module.graph.output_node().args[0]]  # type: ignore[union-attr]
+    values = [example(node) for node in tree_leaves(module.graph.output_node().args)]
     given = [example(node) for node in module.graph.find_nodes(op="placeholder")]
     tensors = [each for each in values if isinstance(each, torch.Tensor) and each.requires_grad]
     # Compiled autograd runs the backward graph as it was traced.

@@ -23,10 +23,12 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from kernwright.judge.memory import available_bytes
+
 # A job, and the bytes of memory that it needs.
 Job = tuple[Callable[[], object], int]
 
-_MOST_WORKERS = 16
+_MOST_WORKERS, _HOST_BYTES = 16, 3 << 30
 _START = """
 import pickle, sys
 sys.path[:] = pickle.load(sys.stdin.buffer)
@@ -44,7 +46,8 @@ def _operator(name: str) -> Any:
 
 def count_for(device: torch.device) -> int:
     """A CPU's checks and races use all its cores. On a GPU, a worker needs one."""
-    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS) if device.type == "cuda" else 1
+    room = len(os.sched_getaffinity(0)), available_bytes("cpu") // _HOST_BYTES, _MOST_WORKERS
+    return min(room) if device.type == "cuda" else 1
 
 
 def warm_up(device: torch.device) -> None:
