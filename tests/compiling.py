@@ -36,6 +36,7 @@ class Traced:
     function: object
     examples: tuple
     kind: str = "cpu"
+    trace: object = trace
 
     @cached_property
     def callable(self):
@@ -43,7 +44,7 @@ class Traced:
 
     @cached_property
     def graph(self):
-        graph = trace(self.callable.problem, self.kind)
+        graph = self.trace(self.callable.problem, self.kind)
         verify(graph)
         return graph
 

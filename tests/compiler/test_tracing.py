@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import Traced, check_everywhere, target_for
+from compiling import IN_A_CAMPAIGN, ON_A_GPU, Traced, check_everywhere, target_for
 from operator_cases import CASES, make_arguments
 
 from kernwright import Unsupported
-from kernwright.compiler.frontend import record, trace
+from kernwright.compiler.frontend import record, trace, trace_for_all_filters
 from kernwright.compiler.frontend.operators import OPERATORS
 from kernwright.compiler.ir.graph_text import show
 from kernwright.compiler.lowering.plan import make_plan
@@ -192,3 +192,19 @@ def test_a_slice_that_happens_to_have_one_row_broadcasts():
 
 def test_lerp_takes_operands_of_different_strides():
     check_everywhere(lambda x: torch.lerp(x.T, x, 0.3), torch.randn(5, 5), forms=["cpu-tuned"])
+
+
+@pytest.mark.needs("g++")
+@pytest.mark.parametrize("form", ["cpu-tuned", pytest.param("hip-tuned", marks=IN_A_CAMPAIGN), ON_A_GPU])
+def test_a_filter_may_have_another_size_than_the_unrolled_one(form):
+    def convolutions(x, causal, dense):
+        y = F.conv1d(x, causal[:, None], padding=causal.shape[1] - 1, groups=x.shape[1])[..., : x.shape[2]]
+        return F.conv1d(y, dense, stride=2, dilation=2)
+
+    def arguments(first, second):
+        return torch.randn(2, 6, 40), torch.randn(6, first), torch.randn(5, 6, second)
+
+    kernel = Traced(convolutions, arguments(4, 3), trace=trace_for_all_filters).kernel(form)
+    for sizes in ((4, 3), (2, 3), (9, 7)):
+        kernel.check(*arguments(*sizes), units=64)
+    assert not kernel.traced.admits(*arguments(4, 30))

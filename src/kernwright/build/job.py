@@ -27,7 +27,7 @@ from kernwright.compiler import emit
 from kernwright.compiler.emit.triton import triton_source
 from kernwright.compiler.explain import explain
 from kernwright.compiler.from_triton import Translation, translate
-from kernwright.compiler.frontend import trace
+from kernwright.compiler.frontend import trace, trace_for_all_filters
 from kernwright.compiler.ir.graph import Graph
 from kernwright.compiler.lowering.knobs import Schedule
 from kernwright.compiler.lowering.plan import Plan
@@ -190,7 +190,8 @@ def build(
     if is_triton and emits_triton:
         raise Unsupported("The reference is Triton source already.", "Leave out --emit triton.")
     progress(f"Tracing {problem.name}")
-    graph = translate(problem) if is_triton else trace(problem, target.kind)
+    traced = trace if emits_triton or frozen is not None else trace_for_all_filters
+    graph = translate(problem) if is_triton else traced(problem, target.kind)
     problem = graph.problem
     assert problem.path is not None
     analysis = analyse(problem.path, problem.origin.options if problem.origin else options)

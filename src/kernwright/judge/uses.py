@@ -210,6 +210,8 @@ class _Operators(TorchDispatchMode):
             self.uses.calls += 1
             self.uses.largest_result = max(self.uses.largest_result, results[0].numel())
             self.uses.steps += max(tensor.numel() for tensor in (*inputs, *results))
+            if name in operators.CONVOLUTIONS:  # No tensor shows the work of a very long filter.
+                self.uses.steps += results[0].numel() * (math.prod(args[1].shape[2:]) // 16)
             if was_finite and results[0].isinf().any():
                 self.uses.overflowing |= self.sources(results[0])
             mixed = self.sources(args[0]) | self.sources(args[1]) if name in _MIRRORED else _NOTHING

@@ -18,7 +18,9 @@ from kernwright.compiler.ir import build as g
 from kernwright.compiler.ir.loop import Boundary
 from kernwright.machine import Cpu, Kind
 from kernwright.problem import abi
-from kernwright.problem.model import Problem, dim_symbol
+from kernwright.problem.model import Constraint, Problem, dim_symbol
+
+FALLBACK = "at_other_dims"
 
 _ON_DOUBLES = "// As solve_ex, with doubles for the scalars that the reference computes with in Python."
 
@@ -89,7 +91,13 @@ def stated_conditions(problem: Problem) -> dict[sympy.Basic, str]:
     return positive | stated
 
 
-def entry_points(context: Context, routines: Sequence[Routine]) -> str:
+def entry_points(
+    context: Context,
+    routines: Sequence[Routine],
+    special: Sequence[Constraint] = (),
+    is_fallback: bool = False,
+) -> str:
+    """Dims that do not meet the `special` conditions go to the fallback's, which are not exported."""
     problem, inner, code = context.problem, context.inner, Lines()
     workspace_bytes, solve_ex, solve = _declarations(problem, context.target.kind)
     dims = ", ".join(problem.dims)
@@ -111,17 +119,27 @@ def entry_points(context: Context, routines: Sequence[Routine]) -> str:
         with code.block(f"static kw::Layout<{len(regions)}> {regions_of}({wide_dims})"):
             code.add(f"return kw::Layout<{len(regions)}>({', '.join(regions)});")
     code.add("")
-    with code.block(f'extern "C" {workspace_bytes}'):
+    linkage = "static" if is_fallback else 'extern "C"'
+    wide = {name: f"int64_t({name})" for name in problem.dims}
+    is_special = condition_code(sympy.And(*(each.condition for each in special)), wide)
+    with code.block(f"{linkage} {workspace_bytes}"):
+        if special:
+            code.add(f"if ({prefix('!', is_special)}) return {FALLBACK}::solve_workspace_bytes({dims});")
         code.add(f"return {allowed}({dims}) ? {regions_of}({dims}).bytes() : 0;" if regions else "return 0;")
     code.add("")
     exact = _exact_declaration(problem, context.target.kind)
     arguments = [parameter.name for parameter in abi.signature(problem, context.target.kind)]
-    with code.block(f'extern "C" {exact}'):
+    with code.block(f"{linkage} {exact}"):
+        if special:
+            general = call(f"{FALLBACK}::{abi.exact_entry(problem)}", *arguments, "workspace", "stream")
+            code.add(f"if ({prefix('!', is_special)}) return {general};")
         _checks(context, code, allowed)
         layout = names.fresh("layout")
         if regions:
             code.add(f"const auto {layout} = {regions_of}({dims});")
         _calls(context, code, routines, layout, names.fresh("status"))
+    if is_fallback:
+        return str(code)
     code.add("")
     if exact != solve_ex:
         built = {s.name: literal(s.value, s.exact_dtype) for s in problem.scalars if s.needs_double}
@@ -132,9 +150,10 @@ def entry_points(context: Context, routines: Sequence[Routine]) -> str:
     # One line, however long: other harnesses parse it.
     code.lines.append(f'extern "C" {solve} {{')
     code.depth += 1
-    if regions:
+    has_workspace = regions or special
+    if has_workspace:
         code.add(f"void* workspace = kw::kept_workspace(solve_workspace_bytes({dims}));")
-    solved = call("solve_ex", *arguments, "workspace" if regions else "nullptr", "nullptr")
+    solved = call("solve_ex", *arguments, "workspace" if has_workspace else "nullptr", "nullptr")
     code.add(f"kw::abort_unless_ok({solved});")
     return f"{code}\n}}"
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import shlex
 import textwrap
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from kernwright.compiler.emit.code import LINE_WIDTH, Lines, comment_text
-from kernwright.compiler.emit.entry import condition_code, entry_points, stated_conditions
+from kernwright.compiler.emit.entry import FALLBACK, condition_code, entry_points, stated_conditions
 from kernwright.compiler.emit.marks import mark_function
 from kernwright.compiler.emit.prelude import helpers_for
 from kernwright.compiler.emit.routine import Context, Routine, element_type
@@ -18,6 +18,7 @@ from kernwright.compiler.ir.steps import Step
 from kernwright.compiler.lowering.knobs import Schedule, Settings
 from kernwright.machine import Gpu
 from kernwright.problem.domains import describe_domains
+from kernwright.problem.model import Constraint
 
 _NO_FAST_MATH = """\
 #if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__)
@@ -33,12 +34,23 @@ _PTX_OR_TWINS = """\
 #endif"""
 
 
+@dataclass(frozen=True)
+class Fallback:
+    """A second program, for the dims that do not meet the `special` conditions of the first."""
+
+    special: Sequence[Constraint]
+    context: Context
+    print_step: Callable[[Step, Settings], Routine]
+    schedule: Schedule
+
+
 def assemble(
     context: Context,
     print_step: Callable[[Step, Settings], Routine],
     command: Sequence[str],
     schedule: Schedule | None = None,
     rewrites: Sequence[str] = (),
+    fallback: Fallback | None = None,
 ) -> str:
     """Without a `schedule`, every step has its plain form."""
     dialect, hardware, tuned = context.dialect, context.target.hardware, schedule is not None
@@ -47,8 +59,15 @@ def assemble(
         *_tables(context),
         *(routine.definition for routine in routines if routine.definition),
         *([mark_function(context)] if context.times_file else []),
-        entry_points(context, routines),
+        entry_points(context, routines, fallback.special if fallback else ()),
     ]
+    if fallback:
+        others = _routines(
+            fallback.context, lambda step: fallback.schedule.of(step.name), fallback.print_step
+        )
+        definitions = [*_tables(fallback.context), *(each.definition for each in others if each.definition)]
+        ends = entry_points(fallback.context, others, is_fallback=True), f"}}  // namespace {FALLBACK}"
+        parts[-1:-1], routines = [f"namespace {FALLBACK} {{", *definitions, *ends], [*routines, *others]
     body = "\n\n".join(parts)
     own = dict.fromkeys(prelude for routine in routines for prelude in routine.preludes)
     helpers = helpers_for(body, [*dialect.preludes, *(dialect.tuned_preludes if tuned else ()), *own])

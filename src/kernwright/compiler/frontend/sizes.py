@@ -101,7 +101,9 @@ class Sizes:
     can use them: after `C % 32 == 0`, C is 32 times an atom.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, any_filter: bool = False) -> None:
+        # A convolution's filter keeps its size at run time, and its speed is given up for that.
+        self.any_filter = any_filter
         self.example, self.dim_sets = problem.dims, problem.dim_sets
         kinds = {1: Dim, 0: Natural, None: Signed}
         self.dims = {name: kinds[problem.least(name)](name).index for name in problem.dims}

@@ -34,6 +34,7 @@ from kernwright.compiler.ir import build as g
 from kernwright.compiler.ir.graph import (
     Alias,
     Check,
+    Convolution,
     Fill,
     Graph,
     Input,
@@ -74,7 +75,9 @@ class _OpaqueScalars(Exception):
     """The reference uses the value of these scalars in a way that no primitive expresses."""
 
 
-def trace(problem: Problem, kind: Kind = "cpu", rounds_halves: bool = False) -> Graph:
+def trace(
+    problem: Problem, kind: Kind = "cpu", rounds_halves: bool = False, any_filter: bool = False
+) -> Graph:
     """The problem's graph. Its `problem` gains result shapes, index bounds and further constraints.
 
     Where eager's answer depends on the device, it is that on this `kind` of target. With `rounds_halves`,
@@ -86,7 +89,7 @@ def trace(problem: Problem, kind: Kind = "cpu", rounds_halves: bool = False) -> 
             "Write it with PyTorch's operators, or name such a function with --entry.",
         )
     traced = functools.partial(
-        _traced, device="cpu" if kind == "cpu" else "cuda", rounds_halves=rounds_halves
+        _traced, device="cpu" if kind == "cpu" else "cuda", rounds_halves=rounds_halves, any_filter=any_filter
     )
     problem = with_given_zeros(problem)
     graph, pinned = traced(problem)
@@ -106,7 +109,32 @@ def trace(problem: Problem, kind: Kind = "cpu", rounds_halves: bool = False) -> 
     return with_scalar_types(settle_writes(replace(graph, problem=replace(graph.problem, scalars=fixed))))
 
 
-def _traced(problem: Problem, device: str, rounds_halves: bool) -> tuple[Graph, set[str]]:
+def trace_for_all_filters(problem: Problem, kind: Kind) -> Graph:
+    """Fast convolutions unroll their filters. Where dims give a filter's size, other sizes get plain sums."""
+    try:
+        graph = trace(problem, kind)
+    except Unsupported:
+        raise
+    except BadInput:  # The sets of dims may have several.
+        return trace(problem, kind, any_filter=True)
+    found = {each.condition for each in graph.problem.constraints} - {
+        each.condition for each in problem.constraints
+    }
+    has_pins = any(
+        isinstance(each, sympy.Eq) and each.rhs.is_Integer and each.lhs.is_Symbol for each in found
+    )
+    if has_pins and any(isinstance(node, Convolution) for node in all_nodes(graph.nodes)):
+        with contextlib.suppress(BadInput):
+            general = trace(problem, kind, any_filter=True)
+            wider, own = general.problem, graph.problem
+            kept = {each.condition for each in wider.constraints}
+            special = tuple(each for each in own.constraints if each.condition not in kept)
+            if special and (wider.scalars, wider.may_be_zero) == (own.scalars, own.may_be_zero):
+                return replace(graph, problem=wider, general=general, special=special)
+    return graph
+
+
+def _traced(problem: Problem, device: str, rounds_halves: bool, any_filter: bool) -> tuple[Graph, set[str]]:
     """The graph, and the dims and scalars that it has fixed. Each failure narrows the next attempt."""
     approach, scalars = Approach(), {scalar.name for scalar in problem.scalars}
     pins = {
@@ -118,7 +146,7 @@ def _traced(problem: Problem, device: str, rounds_halves: bool) -> tuple[Graph, 
     # Some code works only with plain numbers, or broadcasts a dim because its example is 1.
     retreats = [{name for name, value in problem.dims.items() if value == 1}, scalars, set(problem.dims)]
     while True:
-        sizes = Sizes(problem)
+        sizes = Sizes(problem, any_filter)
         for name, reason in pins.items():
             sizes.pin([name], reason)
         pinned = {*pins, *(name for name, size in sizes.dims.items() if size.constant is not None)}

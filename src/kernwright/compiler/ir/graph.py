@@ -16,7 +16,7 @@ from typing import Literal
 from kernwright.compiler.ir.index import Axis, Index, Shape, position, product
 from kernwright.dtypes import DType
 from kernwright.errors import SourceLine
-from kernwright.problem.model import Problem
+from kernwright.problem.model import Constraint, Problem
 
 Number = bool | int | float
 # "m2" is the sum of squared deviations from the mean; its input should lie around zero.
@@ -307,6 +307,7 @@ class Graph:
 
     `checks` are where PyTorch raises on a value. `rewrites` says where the graph computes by other algebra
     than the reference. `equal_sizes` are pairs such as `H` and `G * (H // G)`, which the constraints equate.
+    With a `general` graph, this one serves only the dims that meet its `special` conditions.
     """
 
     problem: Problem
@@ -314,6 +315,8 @@ class Graph:
     checks: tuple[Node, ...] = ()
     rewrites: tuple[str, ...] = ()
     equal_sizes: tuple[tuple[Index, Index], ...] = ()
+    general: Graph | None = None
+    special: tuple[Constraint, ...] = ()
 
     @cached_property
     def nodes(self) -> list[Node]:

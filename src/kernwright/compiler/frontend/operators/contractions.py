@@ -112,6 +112,30 @@ def _summed_products(site: Site, x: Node, batch1: Node, batch2: Node, beta: Oper
     return result if beta == 0 else g.add(result, scaled(x, beta))
 
 
+def _windowed_sums(
+    site: Site, x: Node, weight: Node, groups: Index, geometry: Sequence[Sequence[Size]]
+) -> Node:
+    """A convolution whose filter may have any size."""
+    rank, shape = x.rank - 2, (*site.shape, *weight.shape[1:])
+    image, output, *positions = places(shape)[: x.rank]
+    channel, *taps = places(shape)[x.rank :]
+    at = [image, output // (site.shape[1] // groups) * weight.shape[1] + channel]
+    settings = ([*each] * (rank // len(each)) for each in geometry)
+    for position, tap, size, length, step, pad, gap in zip(
+        positions, taps, x.shape[2:], weight.shape[2:], *settings, strict=True
+    ):
+        site.is_nonnegative(size + pad * 2 - (length - 1) * gap - 1)
+        at.append(position * step - pad + tap * gap)
+    windows, factors = (
+        g.padded(g.widen(g.cast(x, site.dtype)), shape, at),
+        g.view(g.widen(g.cast(weight, site.dtype)), shape, [output, channel, *taps]),
+    )
+    is_short = product(weight.shape[1:]).at(site.sizes.example) <= g.LONGEST_SERIAL_WINDOW
+    return g.reshape(
+        g.reduce("sum", g.mul(windows, factors), range(x.rank, len(shape)), is_short), site.shape
+    )
+
+
 @operator("convolution", any_size=True)
 def _convolution(
     site: Site,
@@ -133,9 +157,13 @@ def _convolution(
         count = ONE * site.constant(groups)
     site.require_equal(x.shape[1], weight.shape[0] if transposed else weight.shape[1] * count)
     site.require_equal(weight.shape[0] % count, 0)
-    site.constants(weight.shape[2:], x.rank - 2)  # The taps are unrolled.
+    is_general = site.sizes.any_filter and not transposed and product(weight.shape[2:]).constant is None
+    if not is_general:
+        site.constants(weight.shape[2:], x.rank - 2)  # The taps are unrolled.
     if x.size == 0 or product(site.shape) == 0:
         result = g.full(site.shape, 0, site.dtype)
+    elif is_general:
+        result = _windowed_sums(site, x, weight, count, (stride, padding, dilation))
     else:
         steps, pads, gaps = (site.constants(values, x.rank - 2) for values in (stride, padding, dilation))
         inputs = (g.cast(x, site.dtype), g.cast(weight, site.dtype))
