@@ -9,6 +9,7 @@ from compiling import ON_A_GPU, Traced
 
 import kernwright
 from kernwright import random
+from kernwright.problem.abi import Status
 
 pytestmark = pytest.mark.needs("g++")
 
@@ -95,6 +96,20 @@ def test_complex_arguments_and_pytorchs_own_draws():
     assert moments == pytest.approx((0, 1, 0.5, 2, 0.25), abs=0.02) and uniform.max() < 1
     torch.manual_seed(1)
     assert torch.equal(fast(*given)[3], normal) and not torch.equal(later[3], normal)
+
+
+def test_segments_by_lengths_and_offsets():
+    def segments(x, lengths, offsets):
+        parts = [torch.segment_reduce(x, kind, lengths=lengths) for kind in ("sum", "max", "mean")]
+        spread = parts[0].repeat_interleave(lengths, 0, output_size=x.shape[0])
+        return parts, spread, torch.segment_reduce(x, "min", offsets=offsets)
+
+    def arguments(lengths, offsets):
+        return torch.randn(offsets[-1] + 1, 5), torch.tensor(lengths), torch.tensor(offsets)
+
+    kernel = Traced(segments, arguments([3, 4, 2], [0, 8])).kernel("cpu-baseline")
+    kernel.check(*arguments([0, 12, 0, 1], [2, 2, 7, 12]))
+    assert kernel.run(*arguments([3, 4], [0, 8]))[0] == Status.BAD_VALUE
 
 
 def test_histograms():

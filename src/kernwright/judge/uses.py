@@ -266,6 +266,12 @@ class _Operators(TorchDispatchMode):
             self.mark(args[0], "python")
         elif name == "repeat_interleave":
             self.mark(named.get("repeats"), "repeats")
+        elif name == "segment_reduce":
+            self.mark(named["lengths"], "repeats")
+            self.mark(named["offsets"], "python")
+            self._reach(named["offsets"], named["data"].shape[named["axis"]])
+            if named["offsets"] is not None and (named["offsets"] > named["data"].shape[named["axis"]]).any():
+                raise IndexError("an offset is past the end")  # PyTorch would read there.
         elif "embedding_bag" in name and "offsets" in named:
             self.mark(named["offsets"], "bags")
             self._reach(named["offsets"], named["indices"].numel())

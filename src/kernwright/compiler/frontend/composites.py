@@ -10,6 +10,10 @@ from typing import Any
 import torch
 
 _REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
+_SEGMENT_REDUCTIONS = {
+    **dict.fromkeys(["sum", "mean"], ("sum", 0.0)),
+    **{"prod": ("prod", 1.0), "max": ("amax", -math.inf), "min": ("amin", math.inf)},
+}
 _BAG_REDUCTIONS = {"sum": "sum", "mean": "mean", "max": "amax"}
 
 
@@ -178,6 +182,48 @@ def _histogram(
     return torch.return_types.histogram((sums / sums.sum() / edges.diff() if density else sums, edges))
 
 
+def _segment_of_each(lengths: torch.Tensor, total: int, name: str) -> torch.Tensor:
+    ends = lengths.cumsum(0)
+    _refuse((lengths < 0) | (ends[-1] != total), f"{name} has lengths that are negative, or do not add up")
+    places = torch.arange(total, device=lengths.device)
+    return torch.searchsorted(ends, places, right=True).clamp(max=lengths.shape[0] - 1)
+
+
+def _repeat_interleave(
+    input: torch.Tensor, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
+) -> Any:
+    counts = input if repeats is None else repeats
+    if output_size is None or not isinstance(counts, torch.Tensor) or counts.dim() != 1:
+        return NotImplemented
+    if repeats is None:
+        return _segment_of_each(counts, output_size, "repeat_interleave").to(counts.dtype)
+    x, dim = (input.flatten(), 0) if dim is None else (input, dim)
+    return x.index_select(
+        dim, _segment_of_each(counts.expand(x.shape[dim]), output_size, "repeat_interleave")
+    )
+
+
+def _segment_reduce(
+    data: torch.Tensor, reduce: str, *, lengths: Any = None, offsets: Any = None, axis: int = 0, **others: Any
+) -> Any:
+    """Along the first dim. Offsets may leave rows out, which one more segment takes."""
+    given = offsets if lengths is None else lengths
+    if axis or given is None or given.dim() != 1 or others.get("initial") is not None:
+        return NotImplemented
+    count = given.shape[0] - int(lengths is None)
+    if lengths is None:
+        _refuse((offsets < 0) | (offsets > data.shape[0]), "segment_reduce has an offset out of range")
+        segment = torch.searchsorted(offsets, torch.arange(data.shape[0], device=data.device), right=True) - 1
+        segment, lengths = torch.where(segment < 0, count, segment), offsets.diff()
+    else:
+        segment = _segment_of_each(lengths, data.shape[0], "segment_reduce")
+    kind, start = _SEGMENT_REDUCTIONS[reduce]
+    wide, column = data.to(torch.promote_types(data.dtype, torch.float32)), (-1, *[1] * (data.dim() - 1))
+    result = wide.new_full((count + 1, *data.shape[1:]), start)
+    result = result.scatter_reduce(0, segment.view(column).expand_as(wide), wide, kind)[:count]
+    return (result / lengths.view(column) if reduce == "mean" else result).to(data.dtype)
+
+
 def _fill_diagonal(tensor: torch.Tensor, fill_value: Any, wrap: bool = False) -> Any:
     if wrap or tensor.dim() != 2:
         return NotImplemented
@@ -236,6 +282,8 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "softshrink": _softshrink,
     "one_hot": one_hot,
     "bincount": _bincount,
+    "repeat_interleave": _repeat_interleave,
+    "segment_reduce": _segment_reduce,
     "histc": _histc,
     "histogram": _histogram,
     "fill_diagonal_": _fill_diagonal,

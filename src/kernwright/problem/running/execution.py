@@ -32,6 +32,7 @@ from kernwright.problem.source.script import Constant, Script, is_type_checker
 SEED = 0
 # A global of a script that was loaded without assertions: while it is true, those on sizes and types count.
 ASSERTING = "__asserting__"
+NEEDS_VALUES = "It was tried on zeros, ones and rising offsets. If it needs other values, use a mask instead."
 _OF_DEVICES_OR_VALUES = re.compile(r"(?i)cuda|device|_hip|xpu|\.(item|all|any|max|min)\(")
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
@@ -146,6 +147,8 @@ def user_error(error: BaseException, path: Path | None, doing: str, remedy: str 
         remedy = f"Install the package that provides {error.name}, or remove the import."
     elif isinstance(error, NameError | RecursionError):
         remedy = ""
+    elif not remedy and NEEDS_VALUES in getattr(error, "__notes__", ()):
+        remedy = NEEDS_VALUES
     elif isinstance(error, SystemExit):
         remedy = 'Move the code that runs as a program under `if __name__ == "__main__":`.'
     message = str(error).strip().split("\n")[0][:300]

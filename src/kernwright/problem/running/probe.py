@@ -20,12 +20,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves
 
+from kernwright.dtypes import DType
 from kernwright.errors import BadInput, SourceLine, Unsupported
 from kernwright.problem.model import Access, Dims, Scalar, Tensor
 from kernwright.problem.options import MAX_DIM
 from kernwright.problem.origin import Call
 from kernwright.problem.running.calling import attributes_restored, invoke
-from kernwright.problem.running.execution import OnDevice, seeded, torch_dtype
+from kernwright.problem.running.execution import NEEDS_VALUES, OnDevice, seeded, torch_dtype
 from kernwright.problem.running.integers import filled
 
 MAX_OPERATORS = 50_000
@@ -159,6 +160,7 @@ class Probe:
                         return seen
                     idle = seen
             if idle is None:
+                failures[0].add_note(NEEDS_VALUES)
                 raise failures[0]
             return idle
 
@@ -316,8 +318,11 @@ def _arbitrary(count: int, tensor: Tensor, draw: Callable[[int], torch.Tensor]) 
 def _counts_and_offsets(tensors: Sequence[Tensor], dims: Dims) -> Iterator[dict[str, torch.Tensor]]:
     """Where zeros will not do: ones, then each vector as the parts of each size, or as their ends."""
     shapes = {t.name: t.shape_at(dims) for t in tensors if "int" in t.dtype.value and not t.is_state}
-    if shapes:
-        yield {name: filled(shape, "all", 1) for name, shape in shapes.items()}
+    masks = {
+        t.name: torch.ones(t.shape_at(dims)) for t in tensors if t.dtype is DType.BOOL and not t.is_state
+    }
+    if shapes or masks:
+        yield masks | {name: filled(shape, "all", 1) for name, shape in shapes.items()}
     sizes = sorted({size for tensor in tensors for size in tensor.shape_at(dims)}, reverse=True)
     for name in (name for name, shape in shapes.items() if len(shape) == 1):
         for size in sizes:
