@@ -1,48 +1,34 @@
-"""Time Kernwright's experts, sort included, beside `torch._grouped_mm`, vLLM's kernel and the floor.
+"""Time Kernwright's experts, sort included, beside their peers and the roofline.
 
-    python benchmarks/moe.py --vllm vllm-0.20.2-cp38-abi3-manylinux_2_35_x86_64.whl --out moe.json
+    python benchmarks/moe.py --vllm vllm-0.20.2-cp38-abi3-manylinux_2_35_x86_64.whl
+    python benchmarks/moe.py --phase training
+    python benchmarks/moe.py --dtype mxfp4 --models gpt-oss --tokens 1 16 64
 
 Each contender is a CUDA graph, replayed in turns on a flushed L2, and its output is checked afterwards.
-They run in a process that is replaced when one crashes or hangs. `--out` is rewritten as results arrive.
 """
 
 import argparse
-import contextlib
 import functools
-import math
-import multiprocessing
-import os
-import signal
 import statistics
-import sys
-import time
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from dataclasses import asdict, dataclass, fields, replace
-from pathlib import Path
-from unittest.mock import patch
+from dataclasses import dataclass, replace
 
 import moe_peers
 import torch
-import triton
 
-from kernwright.errors import CheckFailed, Error
-from kernwright.files import write_json
-from kernwright.moe import portable
-from kernwright.moe.chip import H100, chip_of
-from kernwright.moe.choices import candidate_settings
-from kernwright.moe.kernels.built import pretending
-from kernwright.moe.kernels.pipeline import plan
+from kernwright.errors import CheckFailed
+from kernwright.moe import portable, running
+from kernwright.moe.chip import chip_of
 from kernwright.moe.samples import random_layer
-from kernwright.moe.settings import ELEMENT_BYTES, Geometry, Settings
+from kernwright.moe.settings import PACKINGS, Geometry
 from kernwright.moe.tuned import settings_for
-from kernwright.problem.running.triton_on_cpu import interpreted_triton
 
 MODELS = {"mixtral": (4096, 14336, 8, 2), "qwen3": (2048, 768, 128, 8), "olmoe": (2048, 1024, 64, 8)}
-TOLERANCE = {"bf16": 0.03, "fp16": 0.005, "fp8": 0.15}  # Of each row's largest magnitude.
-COLUMNS = ("ours", "tuned", "grouped_mm", "vllm")
-TRIAL_SECONDS, RACE_SECONDS, PATIENCE_SECONDS = 0.05, 0.4, 90
-FINALISTS = 4
-SPAWN = multiprocessing.get_context("spawn")
+GPT_OSS = (2880, 2880, 32, 4)
+# The shapes for which SonicMoE publishes its speed, with their tokens.
+TRAINING = {"1536,256,128,8": 24576, "4096,512,128,8": 32768, "4096,2048,64,4": 32768}
+TRAINED = ("x", "top_k_weights", "gate_up_weight", "down_weight")
+# Of each row's largest magnitude.
+TOLERANCE = {"bf16": 0.03, "fp16": 0.005, "fp8": 0.15} | dict.fromkeys(PACKINGS, 0.03)
 
 
 @dataclass(frozen=True)
@@ -50,65 +36,69 @@ class Row:
     model: str
     geometry: Geometry
     tokens: int
-    routing: str
-    device: str
+    routing: str = "uniform"
+    is_training: bool = False
+
+    @property
+    def flops(self):
+        """Of the forward pass. The backward pass has twice as many."""
+        return 6 * self.tokens * self.geometry.top_k * self.geometry.hidden * self.geometry.intermediate
+
+    def layer(self, **changes):
+        geometry = replace(self.geometry, **changes)
+        # Zipf's law: the nth expert is drawn in proportion to 1/n.
+        odds = torch.arange(1.0, geometry.experts + 1) ** -(self.routing == "skewed")
+        generator = torch.Generator().manual_seed(0)
+        index = torch.multinomial(odds.expand(self.tokens, -1), geometry.top_k, generator=generator)
+        return random_layer(geometry, self.tokens, "cuda", index)
 
 
-@dataclass(frozen=True)
-class Vllm:
-    path: str
-    tiles: tuple
+def contenders(row, peers, vllm=None):
+    """By name: a function, and one that gives what it must."""
+    layer = row.layer()
+    if row.is_training:
+        gradient, before = torch.randn_like(layer.x), running.forward(layer)[1]
+        peer = functools.partial(trained_by_autograd, layer, gradient)
+        return {
+            "forward": (lambda: running.forward(layer)[:1], lambda: [portable.run(layer)]),
+            "backward": (lambda: running.backward(layer, before, gradient, TRAINED), peer),
+            "grouped_mm": (peer, lambda: []),
+        }
+    chip, calls = chip_of(layer.x.device), {"ours": functools.partial(running.infer, layer)}
+    settings, dtype = settings_for(layer.geometry, row.tokens, chip), row.geometry.dtype
+    if "both" in peers and dtype not in PACKINGS:
+        other = replace(settings, generated=not settings.generated)
+        calls["generated" if other.generated else "triton"] = functools.partial(running.infer, layer, other)
+    if "grouped_mm" in peers and dtype == "bf16" and not row.geometry.transposed:
+        calls["grouped_mm"] = functools.partial(moe_peers.grouped_mm_layer, layer)
+    for tiles in (
+        moe_peers.vllm_tiles(vllm, row.geometry, row.tokens) if vllm and dtype not in PACKINGS else ()
+    ):
+        out, steps = moe_peers.vllm_steps(vllm, layer, tiles, chip)
+        calls[f"vllm {tiles}"] = lambda out=out, steps=steps: [*(step() for step in steps), out][-1]
+    expected = functools.cache(lambda: [portable.run(layer)])
+    found = {name: (lambda call=call: [call()], expected) for name, call in calls.items()}
+    if dtype not in ("bf16", "fp16"):
+        wide = row.layer(dtype="bf16")
+        found["bf16"] = lambda: [running.infer(wide)], lambda: [portable.run(wide)]
+    return found
 
 
-# What follows, down to `Worker`, runs in other processes. A contender is Settings, Vllm or "grouped_mm".
+def trained_by_autograd(layer, gradient):
+    tensors = layer.tensors()
+    tensors |= {name: tensors[name].detach().requires_grad_() for name in TRAINED}
+    out = moe_peers.grouped_mm_layer(layer.with_tensors(tensors))
+    return torch.autograd.grad(out, [tensors[name] for name in TRAINED], gradient)
 
 
-@functools.lru_cache(maxsize=1)
-def layer_of(row):
-    """The layer, and the result that every contender must give."""
-    index, geometry = None, row.geometry
-    if row.routing == "skewed":  # Zipf's law: the nth expert is drawn in proportion to 1/n.
-        odds = 1 / torch.arange(1, geometry.experts + 1).expand(row.tokens, -1)
-        index = torch.multinomial(odds, geometry.top_k, generator=torch.Generator().manual_seed(0))
-    layer = random_layer(geometry, row.tokens, row.device, index)
-    return layer, portable.run(layer).float()
-
-
-def prepare(layer, contender, chip):
-    """A function that runs the contender and returns its output."""
-    if isinstance(contender, Settings):
-        made = plan(layer, contender, chip)
-        for launch in made.launches:  # The allocator may hand out the last contender's right results.
-            launch.arguments.get("out", launch.arguments.get("hidden", made.out)).fill_(torch.nan)
-        return made.run
-    if isinstance(contender, Vllm):
-        out, steps = moe_peers.vllm_steps(contender.path, layer, contender.tiles, chip)
-        out.fill_(torch.nan)
-        return lambda: [*(step() for step in steps), out][-1]
-    return functools.partial(moe_peers.grouped_mm_layer, layer)
-
-
-def precompile(row, contender, chip):
-    launch = triton.JITFunction.run
-
-    def compile_only(kernel, *arguments, **options):
-        return launch(kernel, *arguments, **{**options, "warmup": True})
-
-    with pretending(chip), patch.object(triton.JITFunction, "run", compile_only):
-        prepare(random_layer(row.geometry, row.tokens, "meta"), contender, chip)()
-
-
-def race(functions, device, seconds):
+def race(functions, seconds):
     """Each function's times in milliseconds, taken in turns, and its output."""
-    if device == "cpu":
-        with interpreted_triton():
-            return [[1.0, 1.0]] * len(functions), [function() for function in functions]
     graphs, outputs = [torch.cuda.CUDAGraph() for _ in functions], []
     for graph, function in zip(graphs, functions, strict=True):
         function()
         with torch.cuda.graph(graph):
             outputs.append(function())
-    flush = torch.empty(256 * 2**20, dtype=torch.uint8, device=device)
+    flush = torch.empty(256 * 2**20, dtype=torch.uint8, device="cuda")
 
     def take_turns(rounds):
         events = [[] for _ in graphs]
@@ -124,231 +114,63 @@ def race(functions, device, seconds):
         torch.cuda.synchronize()
         return [[start.elapsed_time(end) for start, end in pairs] for pairs in events]
 
-    slowest = max(times[-1] for times in take_turns(2))
-    return take_turns(min(max(int(1e3 * seconds / slowest), 5), 200)), outputs
+    a_round = sum(times[-1] + 0.1 for times in take_turns(1))
+    return take_turns(min(max(int(1e3 * seconds / a_round), 5), 200)), outputs
 
 
-def measure(row, contenders, seconds):
-    layer, expected = layer_of(row)
-    chip = chip_of(layer.x.device)
-    times, outputs = race([prepare(layer, each, chip) for each in contenders], row.device, seconds)
-    for output in outputs:
-        error = float(((output - expected).abs() / expected.abs().amax(1, keepdim=True)).max())
-        if not error <= TOLERANCE[row.geometry.dtype]:
-            raise CheckFailed(f"Wrong by {error:.3g} of a row's largest value.")
-    return [{"ms": statistics.median(each), "quartiles": statistics.quantiles(each)[::2]} for each in times]
+def measure(row, entrants, seconds):
+    """Each one's times. Of vLLM's tiles, only the fastest stays."""
+    times, outputs = race([call for call, _ in entrants.values()], seconds)
+    for (name, (_, expected)), results in zip(entrants.items(), outputs, strict=True):
+        for result, wanted in zip(results, expected(), strict=False):
+            error = float(
+                ((result - wanted).abs().flatten(1).amax(1) / wanted.abs().flatten(1).amax(1)).max()
+            )
+            # A routing weight's gradient is a sum of terms that cancel.
+            if not error <= TOLERANCE[row.geometry.dtype] * (3 if row.is_training else 1):
+                raise CheckFailed(f"{name} is wrong by {error:.3g} of a row's largest value.")
+    found = dict(zip(entrants, times, strict=True))
+    vllm = [found.pop(name) for name in entrants if name.startswith("vllm")]
+    return found | ({"vllm": min(vllm, key=statistics.median)} if vllm else {})
 
 
-def kernel_times(row, settings):
-    """Each launch alone, on a cold L2: a guide to what to tune, whose sum exceeds the layer's time."""
-    layer, _ = layer_of(row)
-    launches = plan(layer, settings, chip_of(layer.x.device)).launches
-    times, _ = race([launch.run for launch in launches], row.device, TRIAL_SECONDS)
-    return {launch.name: statistics.median(each) for launch, each in zip(launches, times, strict=True)}
+def roofline_ms(row, bandwidth, peak):
+    layer = row.layer()
+    weights = sum(t.nbytes for p in (layer.gate_up, layer.down) for t in p.tensors().values())
+    read = weights * len(layer.top_k_index.unique()) / row.geometry.experts
+    return max(read / bandwidth, row.flops * (3 if row.is_training else 1) / peak)
 
 
-@functools.cache
-def ceilings(device, dtype):
+def ceilings(dtype):
     """Bytes and FLOPs in a millisecond: of the faster of a read and a copy, and of a dense product."""
-    size = 8192 if device == "cuda" else 32
-    data = torch.randn(8 * size, size, device=device)
-    copy, a = torch.empty_like(data), data[:size].to(torch.float16 if dtype == "fp16" else torch.bfloat16)
+    data = torch.randn(8 * 8192, 8192, device="cuda")
+    copy, a = torch.empty_like(data), data[:8192].to(torch.float16 if dtype == "fp16" else torch.bfloat16)
     product = functools.partial(torch.mm, a, a.T)
     if dtype == "fp8":
-        a, one = a.to(torch.float8_e4m3fn), torch.ones((), device=device)
+        a, one = a.to(torch.float8_e4m3fn), torch.ones((), device="cuda")
         product = functools.partial(torch._scaled_mm, a, a.T, one, one, out_dtype=torch.bfloat16)
-    times, _ = race([data.sum, lambda: copy.copy_(data), product], device, TRIAL_SECONDS)
-    read_ms, copy_ms, product_ms = map(statistics.median, times)
-    return data.nbytes / min(read_ms, copy_ms / 2), 2 * size**3 / product_ms
+    read_ms, copy_ms, product_ms = map(
+        statistics.median, race([data.sum, lambda: copy.copy_(data), product], 0.1)[0]
+    )
+    return data.nbytes / min(read_ms, copy_ms / 2), 2 * 8192**3 / product_ms
 
 
-def floor(row):
-    geometry, (bandwidth, peak) = row.geometry, ceilings(row.device, row.geometry.dtype)
-    parameters = 3 * geometry.hidden * geometry.intermediate
-    read = len(layer_of(row)[0].top_k_index.unique()) * parameters * ELEMENT_BYTES[geometry.dtype]
-    flops = 2 * row.tokens * geometry.top_k * parameters
-    return {"floor_ms": max(read / bandwidth, flops / peak), "flops": flops, "ceilings": [bandwidth, peak]}
-
-
-def attempt(function, *arguments):
-    """The result, or the error and whether the device is still of use."""
-    try:
-        return function(*arguments), None, True
-    except Exception as error:
-        return None, f"{type(error).__name__}: {error}"[-600:], isinstance(error, Error | triton.TritonError)
-
-
-class Worker:
-    """Calls functions in another process. A failure is noted, and gives None."""
-
-    def __init__(self, failures):
-        self.failures, self.pool = failures, None
-
-    def call(self, function, *arguments):
-        if self.pool is None:
-            self.pool = ProcessPoolExecutor(1, SPAWN)
-            self.pid = self.pool.submit(os.getpid).result()
-        try:
-            result, error, is_sound = self.pool.submit(attempt, function, *arguments).result(PATIENCE_SECONDS)
-        except (TimeoutError, BrokenExecutor) as crash:
-            result, error, is_sound = None, type(crash).__name__, False
-        if error:
-            self.failures.append({"call": f"{function.__name__}{arguments}", "error": error})
-            note(f"  {function.__name__} failed: {error.splitlines()[0]}")
-        if not is_sound:
-            self.close()
-        return result
-
-    def close(self):
-        if self.pool is not None:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)
-            self.pool.shutdown()
-            self.pool = None
-
-
-def note(text, since=time.monotonic()):  # noqa: B008
-    print(f"{time.monotonic() - since:4.0f} s {text}", file=sys.stderr, flush=True)
-
-
-def compile_all(wanted, chip, jobs):
-    """Fill Triton's cache. Whatever fails here fails again when it is timed, and is reported there."""
-    note(f"compiling {sum(map(len, wanted.values()))} contenders in {jobs} processes")
-    with ProcessPoolExecutor(jobs, SPAWN) as pool, contextlib.suppress(BrokenExecutor):
-        for part in (slice(1), slice(1, None)):  # The others share most kernels with a row's first.
-            tasks = [(row, each, chip) for row, contenders in wanted.items() for each in contenders[part]]
-            for future in [pool.submit(attempt, precompile, *task) for task in tasks]:
-                future.result()
-
-
-def changes(settings, base):
-    names = [field.name for field in fields(Settings)]
-    return {name: getattr(settings, name) for name in names if getattr(settings, name) != getattr(base, name)}
-
-
-def fastest(times, kind, count=1):
-    return sorted((each for each in times if isinstance(each, kind) and times[each]), key=times.get)[:count]
-
-
-def merged(times, base):
-    """`base` with every single change that gained, the best one for each setting."""
-    gains = {}
-    for settings in fastest(times, Settings, len(times)):
-        change = changes(settings, base)
-        if len(change) == 1 and times[settings] < 0.997 * (times[base] or math.inf):
-            gains = change | gains
-    return replace(base, **gains)
-
-
-def table(results):
-    lines = [
-        "| Model | Tokens | Ours | Tuned | `torch._grouped_mm` | vLLM | Floor | vLLM / ours | vLLM / tuned "
-        "| TFLOP/s | Spread |",
-        "|" + " --- |" * 11,
+def line(row, times):
+    """The row in words, and each peer's time over ours."""
+    ms = {name: statistics.median(each) for name, each in times.items()}
+    own = {"forward": 1, "backward": 2} if row.is_training else {"ours": 1}
+    gains = {name: each / sum(map(ms.get, own)) for name, each in ms.items() if name not in own}
+    cells = [
+        f"{name} {ms[name]:.4g} ms ({n * row.flops / ms[name] / 1e9:.0f} TFLOP/s)" for name, n in own.items()
     ]
-    gains = {"ours": [], "tuned": []}
-    for result in results:
-        ms = {name: result[name]["ms"] for name in COLUMNS if name in result}
-        cells = [f"{each:.4g}" if each else "-" for each in (*map(ms.get, COLUMNS), result.get("floor_ms"))]
-        for name, ratios in gains.items():
-            is_compared = name in ms and "vllm" in ms
-            ratios += [ms["vllm"] / ms[name]] if is_compared else []
-            cells.append(f"{ratios[-1]:.2f}" if is_compared else "-")
-        best = ms.get("tuned", ms.get("ours"))
-        cells.append(f"{result['flops'] / best / 1e9:.0f}" if best and "flops" in result else "-")
-        spreads = [(result[name]["quartiles"][1] - result[name]["quartiles"][0]) / ms[name] for name in ms]
-        cells.append(f"{max(spreads, default=0):.1%}")
-        lines.append(f"| {result['model']} | {result['tokens']} | {' | '.join(cells)} |")
-    for name, ratios in gains.items():
-        if ratios:
-            mean = statistics.geometric_mean(ratios)
-            lines.append(
-                f"\nvLLM / {name}: geometric mean {mean:.3f}, least {min(ratios):.3f}, {len(ratios)} rows"
-            )
-    return "\n".join(lines)
+    cells += [f"{name} {ms[name]:.4g} ({gain:.2f}x)" for name, gain in gains.items()]
+    spread = max((q := statistics.quantiles(each))[2] / q[0] - 1 for each in times.values())
+    return f"{row.model} {row.geometry.dtype} {row.tokens}: {', '.join(cells)}; spread {spread:.0%}", gains
 
 
-class Benchmark:
-    def __init__(self, rows, chip, options):
-        self.rows, self.chip, self.options = rows, chip, options
-        self.ours = {row: settings_for(row.geometry, row.tokens, chip) for row in rows}
-        self.trials = {row: {} for row in rows}
-        self.results, self.failures = [], []
-        self.worker = Worker(self.failures)
-
-    def run(self):
-        wanted = {row: [self.ours[row], *self.peers(row)] for row in self.rows}
-        bases = self.ours
-        for _ in range(max(self.options.tune, 1)):
-            for row in self.rows if self.options.tune else ():
-                wanted[row] += candidate_settings(row.geometry, row.tokens, self.chip, bases[row])
-            compile_all(wanted, self.chip, self.options.jobs)
-            for row in self.rows:
-                note(f"trying {row.model}, {row.tokens} tokens")
-                self.try_out(row, wanted[row])
-                self.try_out(row, [merged(self.trials[row], bases[row])])
-                self.save()
-            bases = {row: [*fastest(self.trials[row], Settings), bases[row]][0] for row in self.rows}
-            wanted = {row: [] for row in self.rows}
-        for row in self.rows:
-            note(f"racing {row.model}, {row.tokens} tokens")
-            self.results.append(self.final(row))
-            self.save()
-
-    def peers(self, row):
-        path = self.options.vllm
-        tiles = moe_peers.vllm_tiles(path, row.geometry, row.tokens) if path else []
-        return [Vllm(path, each) for each in tiles] + ["grouped_mm"] * (row.geometry.dtype == "bf16")
-
-    def try_out(self, row, contenders):
-        """Ours comes first. The others are timed in turns with it, since a card slows as it heats."""
-        trials, ours = self.trials[row], self.ours[row]
-        for contender in contenders:
-            if contender not in trials:
-                beside = [ours] if trials.get(ours) and row.device == "cuda" else []
-                timings = self.worker.call(measure, row, [contender, *beside], TRIAL_SECONDS)
-                drift = timings[1]["ms"] / trials[ours] if timings and beside else 1
-                trials[contender] = timings and timings[0]["ms"] / drift
-
-    def winner(self, row, kind):
-        finalists = fastest(self.trials[row], kind, FINALISTS)
-        timings = len(finalists) > 1 and self.worker.call(measure, row, finalists, RACE_SECONDS / 2)
-        if timings:
-            return min(zip(finalists, timings, strict=True), key=lambda pair: pair[1]["ms"])[0]
-        return finalists[0] if finalists else None
-
-    def final(self, row):
-        """Winners are timed afresh, so that the luck that chose them does not count."""
-        tuned = self.winner(row, Settings) if self.options.tune else None
-        entrants = zip(COLUMNS, (self.ours[row], tuned, "grouped_mm", self.winner(row, Vllm)), strict=True)
-        entrants = {name: each for name, each in entrants if self.trials[row].get(each)}
-        timings = entrants and self.worker.call(measure, row, list(entrants.values()), RACE_SECONDS)
-        result = {"model": row.model, "tokens": row.tokens, **(self.worker.call(floor, row) or {})}
-        for (name, contender), timing in zip(entrants.items(), timings or (), strict=False):
-            result[name] = {**timing, "settings": self.describe(row, contender)}
-            if isinstance(contender, Settings):
-                result[name]["kernels_ms"] = self.worker.call(kernel_times, row, contender)
-        return result
-
-    def describe(self, row, contender):
-        """Our settings as changes to those that `experts` takes."""
-        if isinstance(contender, Settings):
-            return {name: asdict(contender)[name] for name in changes(contender, self.ours[row])}
-        return (
-            dict(zip(moe_peers.KNOBS, contender.tiles, strict=True))
-            if isinstance(contender, Vllm)
-            else contender
-        )
-
-    def save(self):
-        if self.options.out and not self.options.dry_run:
-            trials = {
-                f"{row.model} {row.tokens}": [[ms, self.describe(row, each)] for each, ms in times.items()]
-                for row, times in self.trials.items()
-            }
-            setting = {"device": self.chip.name, "torch": torch.__version__, "triton": triton.__version__}
-            found = {"rows": self.results, "trials": trials, "failures": self.failures}
-            write_json(self.options.out, {"format": 1, "command": sys.argv, **setting, **found})
+def row_of(model, tokens, dtype="bf16", routing="uniform", is_training=False):
+    sizes = GPT_OSS if model == "gpt-oss" else MODELS.get(model) or map(int, model.split(","))
+    return Row(model, Geometry(*sizes, dtype, transposed=model == "gpt-oss"), tokens, routing, is_training)
 
 
 def main():
@@ -356,40 +178,29 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--models", nargs="+", default=list(MODELS), help=f"{', '.join(MODELS)}, or sizes as H,I,E,k")
-    add("--tokens", nargs="+", type=int, default=[1, 16, 256, 4096, 16384])
+    add("--models", nargs="+", help=f"{', '.join(MODELS)}, gpt-oss, or sizes as H,I,E,k")
+    add("--tokens", nargs="+", type=int)
     add("--dtype", choices=TOLERANCE, default="bf16")
     add("--routing", choices=["uniform", "skewed"], default="uniform")
+    add("--phase", choices=["inference", "training"], default="inference")
     add("--vllm", metavar="PATH", help="a wheel of vLLM, an unpacked one, or the word installed")
-    add("--tune", type=int, default=0, metavar="ROUNDS", help="also search our candidate settings")
-    add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes that compile")
-    add("--out", type=Path, help="a JSON file for every trial, each kernel's time and each failure")
-    add("--dry-run", action="store_true", help="compile for an H100, check in the interpreter, time nothing")
     options = parser.parse_args()
-    if not options.dry_run and not torch.cuda.is_available():
-        parser.error("there is no CUDA device; try --dry-run with small sizes")
-    device, rows = "cpu" if options.dry_run else "cuda", []
-    for model in options.models:
-        sizes = MODELS.get(model) or [int(size) if size.isdigit() else 0 for size in model.split(",")]
-        if len(sizes) != 4 or min(*sizes, *options.tokens) < 1 or sizes[3] > sizes[2]:
-            parser.error(f"{model} is neither a known model nor H,I,E,k, or a size is not positive")
-        geometry = Geometry(*sizes, options.dtype)
-        rows += [Row(model, geometry, tokens, options.routing, device) for tokens in options.tokens]
-    benchmark = Benchmark(rows, H100 if options.dry_run else chip_of(torch.device(device)), options)
-    try:
-        benchmark.run()
-    except Error as error:
-        parser.error(str(error))
-    finally:
-        benchmark.worker.close()
-    report = table(benchmark.results)
-    if options.dry_run:
-        report = f"Checked {sum(map(len, benchmark.trials.values()))} contenders in the interpreter."
-    else:
-        print(f"{benchmark.chip.name}, {options.dtype}, {options.routing} routing; medians in ms\n")
-    print(f"{report}\n{len(benchmark.failures)} calls failed.")
-    return any("ours" not in result for result in benchmark.results)
+    if not torch.cuda.is_available():
+        parser.error("there is no CUDA device")
+    is_training, gains, rates = options.phase == "training", {}, ceilings(options.dtype)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {options.routing} routing; medians")
+    for model in options.models or (TRAINING if is_training else MODELS):
+        for tokens in options.tokens or (
+            [TRAINING.get(model, 16384)] if is_training else [1, 16, 256, 4096, 16384]
+        ):
+            row = row_of(model, tokens, options.dtype, options.routing, is_training)
+            text, found = line(row, measure(row, contenders(row, ("both", "grouped_mm"), options.vllm), 1.0))
+            print(f"{text}; roofline {roofline_ms(row, *rates):.4g}", flush=True)
+            for name, gain in found.items():
+                gains.setdefault(name, []).append(gain)
+    for name, each in gains.items():
+        print(f"{name} / ours: geometric mean {statistics.geometric_mean(each):.3f} over {len(each)} rows")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -18,7 +18,6 @@ from kernwright.errors import BadInput
 from kernwright.files import write_atomic
 from kernwright.moe.kernels.launch import Launches, cdiv
 from kernwright.moe.kernels.rows import Rows, add_activate, add_combine, add_quantize
-from kernwright.moe.portable import activate
 from kernwright.targets.cache import cache_folder, digest
 
 FUSED_MOE = "model_executor/layers/fused_moe"
@@ -34,8 +33,8 @@ def grouped_mm_layer(layer):
     chosen, order = layer.top_k_index.flatten().sort()
     experts = torch.arange(len(layer.down.weight), device=chosen.device)
     ends = torch.searchsorted(chosen, experts, right=True, out_int32=True)
-    gate_up = torch._grouped_mm(layer.x[order // top_k], layer.gate_up.weight.mT, ends)
-    rows = torch._grouped_mm(activate(gate_up, layer.activation), layer.down.weight.mT, ends)
+    gate_up = torch._grouped_mm(layer.x.index_select(0, order // top_k), layer.gate_up.weight.mT, ends)
+    rows = torch._grouped_mm(layer.activation(gate_up), layer.down.weight.mT, ends)
     rows *= layer.top_k_weights.flatten()[order, None].to(rows.dtype)
     return torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, -1).sum(1)
 

@@ -16,7 +16,8 @@ from kernwright.moe.chip import H100, chip_of
 from kernwright.moe.kernels import common
 from kernwright.moe.kernels.launch import Launches
 from kernwright.moe.kernels.pipeline import plan
-from kernwright.moe.layer import Layer, Projection
+from kernwright.moe.layer import Layer
+from kernwright.moe.weights import Projection
 from kernwright.problem.running.triton_on_cpu import interpreted_triton
 
 # Few multiprocessors, so that persistent programs loop.
@@ -91,6 +92,49 @@ def assert_right(out, layer, tolerance=None, **options):
     error, expected = (out - expected).nan_to_num().abs(), expected.nan_to_num()
     allowed = (tolerance or TOLERANCE[layer.geometry.dtype]) * expected.abs().amax(1, keepdim=True)
     assert (error <= allowed).all(), f"{(error / allowed).nan_to_num().max():.3g} times the tolerance"
+
+
+def passed(layer):
+    """As the arguments of `experts`."""
+    return {
+        "x": layer.x,
+        "top_k_index": layer.top_k_index,
+        "top_k_weights": layer.top_k_weights,
+        "gate_up_proj": layer.gate_up.weight,
+        "down_proj": layer.down.weight,
+        "activation": layer.activation,
+        "biases": (layer.gate_up.bias, layer.down.bias),
+        "scales": (layer.gate_up.scale, layer.down.scale),
+        "expert_map": layer.expert_map,
+    }
+
+
+def by_autograd(layer, gradient, names):
+    """The result and the named gradients, in float64. Every token goes through every expert."""
+    own = {name: tensor.detach().double() for name, tensor in layer.tensors().items()}
+    own |= {
+        f"{name}_weight": vars(layer)[name].widened(torch.float64).detach() for name in ("gate_up", "down")
+    }
+    leaves = [own[name].requires_grad_() for name in names]
+    count = layer.down.shape[0]
+    places = torch.arange(count, device=layer.x.device) if layer.expert_map is None else layer.expert_map
+    local = functional.pad(places, (0, 1), value=-1)[layer.top_k_index]
+    out = 0
+    for expert in range(count):
+        first, second = (
+            [own[f"{n}_{p}"][expert] for p in ("weight", "bias") if f"{n}_{p}" in own]
+            for n in ("gate_up", "down")
+        )
+        rows = functional.linear(layer.activation(functional.linear(own["x"], *first)), *second)
+        out = out + rows * (own["top_k_weights"] * (local == expert)).sum(1, keepdim=True)
+    return [out, *(torch.autograd.grad(out, leaves, gradient.double()) if leaves else ())]
+
+
+def assert_near(found, expected, tolerance):
+    """Each token's or expert's part, by its norm. One that must be zero is exactly zero."""
+    for place, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        errors, sizes = ((each).flatten(1).norm(dim=1) for each in (ours - theirs, theirs))
+        assert (errors <= tolerance * sizes.maximum(sizes.mean()) * (sizes > 0)).all(), (place, errors.max())
 
 
 def run_plan(made):

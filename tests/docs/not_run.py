@@ -5,6 +5,7 @@ NOT_RUN = {
     r"KernelBench/|Samples/": "needs an outside checkout",
     r"^make ": "sets up an environment, and then runs these tests or the commands of the README",
     r"^python benchmarks/": "takes minutes",
+    r"moe/standalone.py": "takes minutes",
     r"moe bench --plan": "its status depends on the times",
     r"moe tune .*qwen3": "needs a GPU, and takes minutes",
     r"forgetting_attention.py --target cuda": "needs a GPU; test_attention.py runs the example",

@@ -10,7 +10,7 @@ from commands import kernwright
 from compiling import IN_A_CAMPAIGN
 
 from kernwright.judge.records import Timing, Timings
-from kernwright.moe import portable, tuned
+from kernwright.moe import portable, running, tuned
 from kernwright.moe.chip import CPU, H100, chip_of
 from kernwright.moe.choices import default_settings
 from kernwright.moe.settings import Geometry, Settings, Tile
@@ -20,7 +20,7 @@ from kernwright.moe.workflow.engines import Compilers, Engine, InterpretedEngine
 from kernwright.moe.workflow.gates import Expected
 from kernwright.moe.workflow.records import ModelGeometry, Workload
 from kernwright.moe.workflow.stopwatch import Stopwatch
-from kernwright.records import from_plain, to_plain
+from kernwright.records import from_plain
 
 SIZES = ("--hidden", 64, "--intermediate", 48, "--experts", 8, "--top-k", 2, "--tokens", 20)
 ON_CPU = ("--target", "cpu", "--threads", 1, "--budget", 0.05, "--json")
@@ -93,6 +93,14 @@ def test_wrong_experts_are_rejected_and_never_timed(monkeypatch, fault, gate):
     assert gate in finished.json["reasons"][0]
 
 
+def test_training_is_benched_with_its_gradients(monkeypatch):
+    flags = "moe", "bench", *SIZES, "--phase", "training", "--check-only", *ON_CPU
+    assert all(gate["passed"] for gate in kernwright(*flags).json["gates"])
+    backward = running.backward
+    monkeypatch.setattr(running, "backward", lambda *given: [1.5 * each for each in backward(*given)])
+    assert kernwright(*flags).json["verdict"] == "reject"
+
+
 def test_a_result_remembered_by_address_is_rejected(monkeypatch):
     run, results = portable.run, {}
     monkeypatch.setattr(portable, "run", lambda layer: results.setdefault(layer.x, run(layer)))
@@ -149,7 +157,6 @@ def test_without_the_gpu_its_kernels_are_compiled_and_interpreted():
     ("flags", "message"),
     [
         (("--stage-ms", "launch=1"), "its fallback, decode_split_k"),
-        (("--phase", "training"), "forward pass only"),
         (("--pattern", "persistant"), "Did you mean persistent"),
         (("--plan", "anything"), "--plan fixes the workload"),
     ],
@@ -183,7 +190,7 @@ def test_tuning_on_a_gpu_stores_what_experts_then_uses():
         used = tuned.settings_for(
             Geometry(512, 384, 16, 4), entry["tokens"], chip_of(torch.device("cuda", 0))
         )
-        assert to_plain(used) == entry["settings"]
+        assert used == from_plain(Settings, entry["settings"], "it")
 
 
 def test_tuning_on_a_cpu_checks_and_times_and_stores_nothing():
@@ -218,7 +225,11 @@ def test_the_search_keeps_the_fastest_right_settings(monkeypatch):
     monkeypatch.setattr(tuning, "engine_for", lambda target: Given(torch.device("cpu"), CPU))
     monkeypatch.setattr(Stopwatch, "race", race)
     (entry,) = kernwright("moe", "tune", *SIZES, *ON_CPU, "--budget", 300).json["ranges"]
-    assert (entry["settings"], entry["default_ms"], entry["best_ms"]) == (to_plain(best), 11, 8)
+    assert (from_plain(Settings, entry["settings"], "it"), entry["default_ms"], entry["best_ms"]) == (
+        best,
+        11,
+        8,
+    )
     dropped = {from_plain(Settings, each["settings"], "it"): each["why"] for each in entry["dropped"]}
     assert "result is wrong" in dropped[wrong] and dropped[refused] == "out of resources"
     used = [tuned.settings_for(Geometry(64, 48, 8, 2), tokens, CPU) == best for tokens in (10, 11, 40, 41)]

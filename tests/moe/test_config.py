@@ -8,7 +8,7 @@ import torch
 from commands import kernwright
 
 from kernwright.errors import BadInput
-from kernwright.moe.workflow import routing, work
+from kernwright.moe.workflow import models, routing, work
 from kernwright.moe.workflow.options import LayerOptions
 from kernwright.moe.workflow.records import ModelGeometry, Router, Workload
 
@@ -101,12 +101,123 @@ def test_what_transformers_saves_for_each_family(tmp_path, family, settings, exp
 
     dense = 80 if "moe_intermediate_size" in settings else 24
     kind = getattr(transformers, f"{family}Config")
-    kind(hidden_size=128, intermediate_size=dense, num_experts_per_tok=3, **settings).save_pretrained(
-        tmp_path
-    )
+    kind(
+        hidden_size=128, intermediate_size=dense, num_experts_per_tok=3, num_hidden_layers=4, **settings
+    ).save_pretrained(tmp_path)
     geometry = LayerOptions(config=tmp_path).workload(1, []).geometry
     assert sizes(geometry) == (128, 24, experts, 3)
     assert (geometry.router, geometry.shared_intermediate) == (router, shared)
+    built = models.layer_of(json.loads((tmp_path / "config.json").read_text()))
+    assert built == {name: getattr(geometry, name, built[name]) for name in built} and "router" in built
+
+
+LATENT = {
+    "model_type": "nemotron_h",
+    "hidden_size": 4096,
+    "moe_latent_size": 1024,
+    "moe_intermediate_size": 2688,
+    "n_routed_experts": 512,
+    "num_experts_per_tok": 22,
+    "mlp_hidden_act": "relu2",
+}
+FP4 = {
+    "model_type": "deepseek_v4",
+    "num_hidden_layers": 4,
+    "hidden_size": 4096,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 6,
+    "expert_dtype": "fp4",
+    "scoring_func": "sqrtsoftplus",
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+
+
+def test_other_models_are_read_as_transformers_builds_them(tmp_path):
+    latent, fp4 = read(tmp_path, LATENT), read(tmp_path, FP4)
+    assert (*sizes(latent), latent.model_hidden) == (1024, 2688, 512, 22, 4096)
+    assert (latent.is_gated, latent.activation, latent.router.scoring) == (False, "relu2", "sigmoid")
+    assert latent.expert_bytes == 2 * 1024 * 2688 * 2
+    assert (fp4.dtype, fp4.packing, fp4.router.scoring, fp4.shared_intermediate) == (
+        "fp4",
+        "mxfp4",
+        "sqrtsoftplus",
+        2048,
+    )
+    llama = read(
+        tmp_path,
+        {"model_type": "llama4", "text_config": {"model_type": "llama4_text", "num_hidden_layers": 1}},
+    )
+    assert (*sizes(llama), llama.router.scoring, llama.shared_intermediate) == (
+        5120,
+        8192,
+        16,
+        1,
+        "sigmoid",
+        8192,
+    )
+
+
+def test_an_unknown_model_needs_the_flags(tmp_path):
+    unknown = {**MIXTRAL, "model_type": "brand_new"}
+    with pytest.raises(
+        BadInput, match="add --hidden --intermediate --experts --top-k --activation --scoring"
+    ):
+        read(tmp_path, unknown)
+    geometry = read(
+        tmp_path,
+        unknown,
+        hidden=8,
+        intermediate=4,
+        experts=2,
+        top_k=1,
+        activation="ungated-relu2",
+        scoring="sigmoid",
+    )
+    assert (*sizes(geometry), geometry.is_gated, geometry.router.scoring) == (8, 4, 2, 1, False, "sigmoid")
+
+
+def compressed(ignore=(), **weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 4, **weights}}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": [*ignore]}
+
+
+@pytest.mark.parametrize(
+    ("name", "stated", "expected"),
+    [
+        (
+            "hf_quant_config.json",
+            {"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head"]}},
+            ("fp4", "nvfp4", 16),
+        ),
+        ("quantize_config.json", {"bits": 4, "group_size": 64}, ("int4", "gptq", 64)),
+        ("quant_config.json", {"w_bit": 4, "q_group_size": 128}, ("int4", "awq", 128)),
+        (
+            "",
+            compressed(["re:.*shared_experts.*", "re:.*mlp.gate$"], type="int", group_size=32),
+            ("int4", "int4", 32),
+        ),
+        ("", compressed(type="float", group_size=16), ("fp4", "nvfp4", 16)),
+        ("", compressed(["re:.*mlp.experts.*"], type="int", group_size=32), ("fp16", "", 128)),
+    ],
+)
+def test_quantization_in_the_config_or_beside_it(tmp_path, name, stated, expected):
+    if name:
+        (tmp_path / name).write_text(json.dumps(stated))
+    geometry = read(tmp_path, QWEN3 if name else {**QWEN3, "quantization_config": stated})
+    assert (geometry.dtype, geometry.packing, geometry.group_size) == expected
+
+
+def test_parallel_sizes_and_shared_experts_count(tmp_path):
+    geometry = read(tmp_path, DEEPSEEK_V3, tensor_parallel=2, expert_parallel=8, dtype="bf16")
+    assert (geometry.intermediate, geometry.shared_intermediate, geometry.local_experts) == (1024, 1024, 32)
+    workload = Workload(geometry, 256, routing="balanced")
+    assert LayerOptions().workload(256, [], workload).geometry == geometry
+    counts = work.count(workload)
+    # 256 routed rows, and the rank's 32 tokens at the shared expert.
+    assert work.stage_work(workload, counts)["gemm2"].flops == 2 * (256 + 32) * 7168 * 1024
+    exchanged = work.with_communication({}, workload, counts, [])["communication"].bytes
+    assert exchanged == 2 * 256 * 7168 * 2 * (7 / 8 + 1 / 2)
 
 
 def test_quantized_models_keep_their_number_format(tmp_path):
@@ -223,6 +334,7 @@ RECORDED = [[0, 1], [0, 7], [0, 8], [-1, 1]]
             "a.csv",
             lambda path: path.write_bytes(b"\xef\xbb\xbffirst;second\r\n0;1\r\n0;7\r\n0;8\r\n-1;1\r\n"),
         ),
+        ("a.csv", lambda path: path.write_text(",0,1\n0,0,1\n1,0,7\n2,0,8\n3,-1,1\n")),
         ("a.txt", lambda path: np.savetxt(path, RECORDED)),
         ("a.npy", lambda path: np.save(path, np.array(RECORDED, np.int32))),
         ("a.pt", lambda path: torch.save(torch.tensor(RECORDED), path)),
@@ -247,13 +359,16 @@ def test_recorded_routing_gives_the_tokens_and_exact_counts(tmp_path, name, writ
         ("[[0, 1], [2]]", "no table"),
         ("[[8, -1]]", "no token goes"),
         ("[]", "shape"),
+        ("[[[0, 1], [2, 3]], [[0, 1], [2, 3]]]", "may be layers"),
+        ("NaN,1\n2,3", "token 0 goes to expert nan"),
+        ("0,1\n2,3", "pandas"),
         ("", "not valid JSON"),
     ],
 )
 def test_a_wrong_recording_is_refused(tmp_path, text, message):
-    (tmp_path / "a.json").write_text(text)
+    (path := tmp_path / ("a.csv" if "\n" in text else "a.json")).write_text(text)
     with pytest.raises(BadInput, match=message):
-        routing.choices(Workload(SMALL, 4, routing=str(tmp_path / "a.json")))
+        routing.choices(Workload(SMALL, 4, routing=str(path)))
 
 
 def test_counts_are_those_of_the_busiest_rank(tmp_path):

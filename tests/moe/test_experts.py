@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from expert_layers import TOLERANCE, assert_right, in_fp8, random_layer
+from expert_layers import TOLERANCE, assert_right, in_fp8, passed, random_layer
 
 from kernwright import Error, Unsupported
-from kernwright.moe import Activation, Settings, Tile, experts, forward, portable, route, samples, tuned
+from kernwright.moe import Activation, Settings, Tile, experts, portable, route, samples, tuned
 from kernwright.moe.chip import H100
 from kernwright.moe.choices import candidate_settings, default_settings
 from kernwright.moe.settings import Geometry
@@ -30,25 +30,11 @@ def empty_store(tmp_path, monkeypatch):
     tuned.forget()
 
 
-def arguments(layer):
-    return {
-        "x": layer.x,
-        "top_k_index": layer.top_k_index,
-        "top_k_weights": layer.top_k_weights,
-        "gate_up_proj": layer.gate_up.weight,
-        "down_proj": layer.down.weight,
-        "activation": layer.activation,
-        "biases": (layer.gate_up.bias, layer.down.bias),
-        "scales": (layer.gate_up.scale, layer.down.scale),
-        "expert_map": layer.expert_map,
-    }
-
-
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize(("tokens", "transposed"), [(1, False), (40, False), (40, True), (400, False)])
 def test_against_the_oracle(device, dtype, tokens, transposed):
     layer = random_layer(replace(SMALL, dtype=dtype, local_experts=5, transposed=transposed), tokens, device)
-    out = experts(**arguments(layer))
+    out = experts(**passed(layer))
     if dtype != "fp8":
         assert_right(out, layer)
     elif device.type == "cpu" or tokens == 1:
@@ -60,14 +46,14 @@ def test_against_the_oracle(device, dtype, tokens, transposed):
 @pytest.mark.parametrize("function", ["gelu", "gelu_tanh", "relu", "clamped_swiglu"])
 def test_activations(function):
     layer = random_layer(replace(SMALL, dtype="fp32"), 5)
-    out = experts(**{**arguments(layer), "activation": function})
+    out = experts(**{**passed(layer), "activation": function})
     assert_right(out, replace(layer, activation=Activation(function)))
 
 
 def test_experts_of_other_ranks_add_nothing_and_ranks_add_up():
     index = torch.tensor([[6, 1], [6, 6], [-1, 5], [3, 3]])
     layer = random_layer(replace(SMALL, dtype="fp32"), 4, index=index)
-    assert_right(experts(**arguments(layer)), layer)
+    assert_right(experts(**passed(layer)), layer)
     total = 0
     for held in ([4, 0, 3], [1, 5, 2]):
         expert_map = torch.full((6,), -1).index_put((torch.tensor(held),), torch.arange(3))
@@ -87,7 +73,7 @@ def test_experts_of_other_ranks_add_nothing_and_ranks_add_up():
     ],
 )
 def test_an_expert_that_does_not_exist_is_an_error(wrong, expert_map, message):
-    given = arguments(random_layer(SMALL, 2)) | {"top_k_index": torch.tensor([[0, 1], [wrong, 1]])}
+    given = passed(random_layer(SMALL, 2)) | {"top_k_index": torch.tensor([[0, 1], [wrong, 1]])}
     with pytest.raises(IndexError, match=message) as caught:
         experts(**given | {"expert_map": expert_map and torch.tensor(expert_map)})
     assert isinstance(caught.value, Error)
@@ -113,17 +99,17 @@ for index in (-1, 6, 7):
 
 def test_no_tokens(device):
     layer = random_layer(SMALL, 0, device)
-    assert experts(**arguments(layer)).shape == (0, 144)
+    assert experts(**passed(layer)).shape == (0, 144)
     assert [each.shape for each in route(layer.x, 2)] == [(0, 2), (0, 2)]
 
 
-def test_gradients_are_refused():
-    layer = random_layer(SMALL, 2)
+def test_quantized_weights_have_no_gradient():
+    layer = random_layer(replace(SMALL, dtype="fp8"), 2)
     layer.down.weight.requires_grad_()
-    with pytest.raises(Unsupported, match=r"(?s)needs gradients.*no_grad"):
-        experts(**arguments(layer))
+    with pytest.raises(Unsupported, match=r"(?s)no gradient for their weights.*no_grad"):
+        experts(**passed(layer))
     with torch.no_grad():
-        assert_right(experts(**arguments(layer)), layer)
+        assert_right(experts(**passed(layer)), layer)
 
 
 @pytest.mark.parametrize(
@@ -144,14 +130,14 @@ def test_gradients_are_refused():
     ],
 )
 def test_refusals(name, spoil, message):
-    given = arguments(random_layer(SMALL, 2))
+    given = passed(random_layer(SMALL, 2))
     with pytest.raises(Error, match=message):
         experts(**{**given, name: spoil(given.get(name))})
 
 
 def test_torch_compile_takes_it_in_one_graph(device):
     layer = random_layer(replace(SMALL, transposed=True), 3, device)
-    given = arguments(layer)
+    given = passed(layer)
 
     def model(x, logits):
         return experts(**{**given, "x": x, **dict(zip(list(given)[1:3], route(logits, 2), strict=True))})
@@ -189,11 +175,11 @@ def test_experts_runs_the_tuned_settings(monkeypatch):
     from kernwright.moe.kernels.launch import Launches
 
     layer = random_layer(SMALL, 50)
-    monkeypatch.setattr(forward, "uses_kernels", lambda _: True)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(Launches, "run", lambda made: [launch.name for launch in made.launches])
-    assert "kernwright_moe_gemm1" in experts(**arguments(layer))
+    assert "kernwright_moe_gemm1" in experts(**passed(layer))
     save_tuned(Tuned("cpu", SMALL, 50, 50, Settings(decode=True)))
-    assert "kernwright_moe_gemv1" in experts(**arguments(layer))
+    assert "kernwright_moe_gemv1" in experts(**passed(layer))
 
 
 @pytest.mark.parametrize(
@@ -263,5 +249,5 @@ def test_full_sizes_and_offsets_past_2_31(geometry, tokens):
         pytest.skip("needs 30 GB on the device")
     layer = samples.random_layer(geometry, tokens, "cuda")
     layer.top_k_index[-1, 0] = geometry.experts - 1
-    out, expected = experts(**arguments(layer)), portable.run(layer)
+    out, expected = experts(**passed(layer)), portable.run(layer)
     assert ((out - expected).abs() <= 2 * TOLERANCE["bf16"] * expected.abs().amax(1, keepdim=True)).all()

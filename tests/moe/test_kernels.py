@@ -15,8 +15,8 @@ from kernwright.moe.kernels import pipeline
 from kernwright.moe.kernels.launch import Launches
 from kernwright.moe.kernels.pipeline import plan
 from kernwright.moe.kernels.sort import add_sort
-from kernwright.moe.layer import Projection
 from kernwright.moe.settings import KERNEL_STAGES, SWITCHES, Geometry
+from kernwright.moe.weights import Projection
 
 SMALL = Geometry(64, 48, 4, 2, "fp16")
 POINTERS = Tile(64, 32, resident=0)

@@ -10,7 +10,6 @@ import torch
 from commands import kernwright
 from torch.nn import functional
 
-from kernwright.moe.portable import activate
 from kernwright.moe.workflow import tensors
 from kernwright.moe.workflow.records import LAYER_STAGES, ModelGeometry, Router, Workload
 from kernwright.moe.workflow.staged import StagedLayer
@@ -46,7 +45,7 @@ def dense(layer, weights):
         return result if projection.bias is None else result + projection.bias[local % matrices]
 
     gate_up = project(layer.gate_up, layer.x[:, None].expand(-1, index.shape[1], -1))
-    hidden = activate(gate_up.flatten(0, 1), layer.activation).unflatten(0, index.shape)
+    hidden = layer.activation(gate_up.flatten(0, 1)).unflatten(0, index.shape)
     return (project(layer.down, hidden) * (weights * (local >= 0))[..., None]).sum(1)
 
 
@@ -303,6 +302,15 @@ def test_a_gpu_trace_is_read_without_a_gpu(tmp_path):
     assert found["stage_ms"] == pytest.approx(expected | {"gemm1": 0.2, "gemm2": 0.4})
     assert found["unmapped_ms"] == 0 and "'gone' matches no kernel" in " ".join(found["notes"])
     assert kernwright("moe", "plan", "--profile", tmp_path, "--json").json["measured"]
+
+
+def test_a_whole_models_trace_is_split_by_its_modules_or_refused(tmp_path):
+    document = gpu_trace([("flash_fwd_kernel", 5000, 0, None), *SERVING[:7]], steps=1)
+    assert "holds more than MoE layers" in trace_profile(tmp_path, document).stderr
+    block = {"cat": "python_function", "name": "nn.Module: Qwen3MoeSparseMoeBlock_0", "ph": "X"}
+    document["traceEvents"].append(block | {"ts": 1e6 + 35, "dur": 300, "pid": 9, "tid": 9})
+    assert trace_profile(tmp_path, document).status == 0
+    assert json.loads((tmp_path / "moe_profile.json").read_text())["total_ms"] < 1
 
 
 def test_separate_gate_and_up_products_are_both_the_first(tmp_path):

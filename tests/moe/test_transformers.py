@@ -7,10 +7,11 @@ from dataclasses import asdict
 import pytest
 import torch
 import transformers
+from compiling import IN_A_CAMPAIGN
 from expert_layers import assert_right, run_kernels
 
 from kernwright import Unsupported
-from kernwright.moe import forward, route
+from kernwright.moe import route, running
 from kernwright.moe.choices import default_settings
 from kernwright.moe.layer import Rule
 from kernwright.moe.samples import random_layer
@@ -71,7 +72,7 @@ def test_logits_equal_eager(device, family, monkeypatch):
         layers.append(layer)
         return run_kernels(layer, default_settings(layer.geometry, layer.tokens))
 
-    monkeypatch.setattr(forward, "run", with_kernels)
+    monkeypatch.setattr(running, "infer", with_kernels)
     ours.append(model(tokens).logits)
     model.set_experts_implementation("eager")
     expected = model(tokens).logits
@@ -97,6 +98,9 @@ def test_generation_and_autocast():
     given = torch.randn(3, 32).bfloat16(), torch.tensor([[0, 1]] * 3), torch.ones(3, 2)
     with torch.no_grad(), torch.autocast("cpu"):
         assert torch.equal(layer(*given), layer(given[0].float(), *given[1:]).bfloat16())
+    with torch.no_grad():
+        given = given[0].float(), *given[1:]
+        assert torch.equal(torch.compile(layer, backend="eager", fullgraph=True)(*given), layer(*given))
     model.set_experts_implementation("eager")
     assert torch.equal(ours, model.generate(TOKENS, max_new_tokens=3, do_sample=False))
 
@@ -116,18 +120,89 @@ def test_fp8_checkpoints():
     assert_right(module(layer.x, layer.top_k_index, layer.top_k_weights), layer, 0.02)
 
 
-def test_what_is_not_covered_is_refused():
-    with pytest.raises(Unsupported, match="needs gradients"):
-        tiny_model("mixtral")(TOKENS)
-    with torch.no_grad(), pytest.raises(Unsupported, match="no activation Tanh"):
-        tiny_model("mixtral", hidden_act="tanh")(TOKENS)
-    model = tiny_model("mixtral")
+def experts_with(**members):
+    model = tiny_model("gpt_oss")
     module = model.model.layers[0].mlp.experts
-    module.__class__ = type(
-        "Custom", (type(module),), {"_apply_gate": lambda self, both: both.chunk(2, -1)[0]}
+    module.__class__ = type("Custom", (type(module),), members)
+    return model, module
+
+
+def assert_equal_to_eager(model):
+    ours = model(TOKENS).logits
+    model.set_experts_implementation("eager")
+    torch.testing.assert_close(ours, model(TOKENS).logits, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_a_models_own_gate_is_traced_and_read_again_when_it_changes():
+    def capped(self, both):
+        gate, up = both.chunk(2, -1)
+        return self.cap * torch.tanh(gate / self.cap) * up
+
+    model, module = experts_with(_apply_gate=capped)
+    module.cap = 1.0
+    model(TOKENS)
+    module.cap = 3.0
+    assert_equal_to_eager(model)
+    assert_equal_to_eager(tiny_model("mixtral", hidden_act="tanh"))
+
+
+@torch.no_grad()
+def test_fp8_experts_keep_their_capped_gate():
+    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+    model = tiny_model("qwen3_moe", hidden_size=128, moe_intermediate_size=128, swiglu_limit=0.25)
+    replace_with_fp8_linear(
+        model, quantization_config=transformers.FineGrainedFP8Config(), pre_quantized=True
     )
-    with torch.no_grad(), pytest.raises(Unsupported, match="does not know the gate of Custom"):
+    module, layer = model.model.layers[0].mlp.experts, random_layer(Geometry(128, 128, 6, 2, "fp8"), 3)
+    state = {"gate_up_proj": layer.gate_up.weight, "gate_up_proj_scale_inv": layer.gate_up.scale}
+    state |= {"down_proj": layer.down.weight, "down_proj_scale_inv": layer.down.scale}
+    module.load_state_dict(state, assign=True)
+    gate_up, down = (each.matrices(torch.float32)[layer.top_k_index] for each in (layer.gate_up, layer.down))
+    hidden = module._apply_gate(torch.einsum("tkoh,th->tko", gate_up, layer.x.float()))
+    expected = torch.einsum("tkhi,tki,tk->th", down, hidden, layer.top_k_weights)
+    assert (
+        module(layer.x, layer.top_k_index, layer.top_k_weights) - expected
+    ).norm() < 0.02 * expected.norm()
+
+
+@torch.no_grad()
+def test_another_layout_is_refused():
+    from transformers.integrations.moe import use_experts_implementation
+
+    def normed(self, x, index, weights):
+        return torch.nn.functional.normalize(type(self).__mro__[1].forward(self, x, index, weights))
+
+    model, module = experts_with(forward=normed)
+    use_experts_implementation(type(module))
+    with pytest.raises(Unsupported, match="its own forward pass gives other values"):
         model(TOKENS)
+
+
+def test_a_model_that_would_never_call_us_is_refused():
+    config = transformers.AutoConfig.for_model("llama4_text", **COMMON, num_local_experts=2, head_dim=16)
+    with pytest.raises(Unsupported, match="runs its experts itself"):
+        transformers.AutoModelForCausalLM.from_config(config, experts_implementation="kernwright")
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("gpt_oss", marks=IN_A_CAMPAIGN)])
+def test_training_follows_eagers_loss(device, family):
+    tokens, losses = torch.randint(64, (4, 12), generator=torch.Generator().manual_seed(0)).to(device), {}
+    for implementation in ("kernwright", "eager"):
+        model = tiny_model(family, initializer_range=0.05).to(device).train()
+        model.set_experts_implementation(implementation)
+        optimizer, losses[implementation] = torch.optim.AdamW(model.parameters(), 3e-3), []
+        for _ in range(50):
+            # On a GPU, halves make the generated kernels run.
+            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+                loss = model(tokens, labels=tokens).loss
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses[implementation].append(loss.item())
+    assert losses["eager"][-1] < losses["eager"][0] / 2
+    assert losses["kernwright"] == pytest.approx(losses["eager"], rel=1e-3 if device.type == "cpu" else 0.05)
 
 
 def test_either_order_of_imports():

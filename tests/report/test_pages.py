@@ -238,6 +238,16 @@ def test_an_moe_benchmark_gives_the_verdict(moe):
     assert all(words.ratio(each["gain"]) in page.sections["ablation"] for each in bench["workloads"])
 
 
+def test_an_moe_page_shows_a_tuning_and_no_figure_from_assumed_routing(moe):
+    flags = "--config", EXAMPLES / "moe/config.json", "--tokens", 2, "--target", "cpu", "--threads", 1
+    tuned = kernwright(
+        "moe", "tune", *flags, "--phase", "training", "--budget", 0.05, "--out-dir", moe, "--json"
+    )
+    sections = page_of(moe).sections
+    assert words.duration(tuned.json["ranges"][0]["best_ms"]) in sections["tuning"]
+    assert "Imbalance" not in sections["verdict"] and "is assumed" in sections["routing"]
+
+
 def test_an_moe_plan_from_given_times_claims_no_measurement(tmp_path):
     flags = (
         "--config",

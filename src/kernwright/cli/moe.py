@@ -33,6 +33,13 @@ _INTERMEDIATE = _layer("--intermediate", "I", "The width inside one expert.")
 _EXPERTS = _layer("--experts", "E", "Routed experts, on all ranks together.")
 _TOP_K = _layer("--top-k", "K", "Experts for each token.")
 _LOCAL = _layer("--local-experts", "COUNT", "Experts on one rank. Default: all.")
+_EXPERT_PARALLEL = _layer("--expert-parallel", "RANKS", "Ranks that divide the experts.", 1, 2**14)
+_TENSOR_PARALLEL = _layer("--tensor-parallel", "RANKS", "Ranks that divide each expert's width.", 1, 2**14)
+_SHARED = _layer("--shared-intermediate", "WIDTH", "Of the shared experts, together.", 0, 2**24)
+_ACTIVATION = _layer(
+    "--activation", "NAME", "silu, gelu, gelu_tanh, relu, relu2, clamped_swiglu or ungated-NAME."
+)
+_SCORING = _layer("--scoring", "NAME", "The router's: softmax, sigmoid or sqrtsoftplus.")
 _DTYPE = _layer("--dtype", "TYPE", "Of the experts' weights: bf16, fp16, fp32, fp8, fp4, int8 or int4.")
 _SCALES = _layer("--scale-format", "NAME", "none, tensor, channel, block128, group, mx or nvfp4.")
 _TOKENS = _layer("--tokens", "COUNT", "Tokens that the router sees. `tune` takes a list: 1,16,256.")
@@ -53,6 +60,11 @@ class LayerFlags:
     experts: Annotated[int | None, _EXPERTS] = None
     top_k: Annotated[int | None, _TOP_K] = None
     local_experts: Annotated[int | None, _LOCAL] = None
+    expert_parallel: Annotated[int | None, _EXPERT_PARALLEL] = None
+    tensor_parallel: Annotated[int | None, _TENSOR_PARALLEL] = None
+    shared_intermediate: Annotated[int | None, _SHARED] = None
+    activation: Annotated[str | None, _ACTIVATION] = None
+    scoring: Annotated[str | None, _SCORING] = None
     dtype: Annotated[str | None, _DTYPE] = None
     scale_format: Annotated[str | None, _SCALES] = None
     tokens: Annotated[str | None, _TOKENS] = None

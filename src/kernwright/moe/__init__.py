@@ -9,14 +9,23 @@ from kernwright.moe.hugging_face import register as _register
 from kernwright.moe.settings import Settings, Tile
 
 if TYPE_CHECKING:
-    from kernwright.moe.forward import experts
-    from kernwright.moe.layer import Activation
+    from kernwright.moe.activation import Activation
+    from kernwright.moe.checkpoints import load_experts
+    from kernwright.moe.forward import experts, plain_experts
     from kernwright.moe.router import route
+    from kernwright.moe.weights import Packed
 
-__all__ = ["Activation", "Settings", "Tile", "experts", "route"]
+__all__ = ["Activation", "Packed", "Settings", "Tile", "experts", "load_experts", "plain_experts", "route"]
 
 # Planning needs no PyTorch, so whatever does is imported on first use.
-_HOMES = {"Activation": "layer", "experts": "forward", "route": "router"}
+_HOMES = {
+    "Activation": "activation",
+    "Packed": "weights",
+    "experts": "forward",
+    "load_experts": "checkpoints",
+    "plain_experts": "forward",
+    "route": "router",
+}
 
 _register()
 

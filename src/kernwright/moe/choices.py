@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kernwright.machine import Gpu
 from kernwright.moe.chip import H100
-from kernwright.moe.settings import ELEMENT_BYTES, SCALE_BLOCK, Geometry, Settings, Tile
+from kernwright.moe.settings import ELEMENT_BYTES, PACKINGS, SCALE_BLOCK, Geometry, Settings, Tile
 
 _HEIGHTS = (16, 32, 64, 128)
 _L2_SHARE_BYTES = 16 * 2**20
@@ -17,6 +17,8 @@ _COPYING_PAYS_FROM_INTERMEDIATE = 4096
 
 
 def default_settings(geometry: Geometry, tokens: int, chip: Gpu = H100) -> Settings:
+    if geometry.dtype in PACKINGS:
+        return Settings(generated=True)
     settings = _with_height(geometry, tokens, _height(geometry, tokens), chip)
     # Without a sort, an expert that two tokens chose is read twice.
     return replace(settings, decode=tokens == 1 or 4 * tokens * geometry.top_k <= geometry.experts)

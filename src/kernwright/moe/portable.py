@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from kernwright.errors import IndexOutOfRange
-from kernwright.moe.layer import Activation, Layer, Projection
+from kernwright.moe.layer import Layer
 from kernwright.moe.settings import SCALE_BLOCK
+from kernwright.moe.weights import Projection
 
 # From this many rows on, widening an expert's weights costs less than a CPU's emulated half products.
 _WIDEN_FROM_ROWS = 8
@@ -27,7 +28,7 @@ def run(layer: Layer) -> Tensor:
     ):
         if len(rows):
             gate_up = _project(layer.x[rows], layer.gate_up, expert)
-            hidden = activate(gate_up, layer.activation).to(layer.x.dtype)
+            hidden = layer.activation(gate_up).to(layer.x.dtype)
             total.index_add_(0, rows, _project(hidden, layer.down, expert).mul_(weight[:, None]))
     return total.to(layer.x.dtype)
 
@@ -49,20 +50,11 @@ def _require_experts(name: str, index: Tensor, experts: int) -> None:
         raise IndexOutOfRange(cause, f"Use 0 to {experts - 1}, or -1 or {experts} for no expert.")
 
 
-def activate(gate_up: Tensor, activation: Activation) -> Tensor:
-    gate, up = (gate_up[:, ::2], gate_up[:, 1::2]) if activation.interleaved else gate_up.chunk(2, dim=1)
-    if activation.function == "clamped_swiglu":
-        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-        return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
-    if activation.function == "gelu_tanh":
-        return functional.gelu(gate, approximate="tanh") * up
-    activated: Tensor = getattr(functional, activation.function)(gate)
-    return activated * up
-
-
 def _project(rows: Tensor, projection: Projection, expert: int) -> Tensor:
     weight = projection.weight[expert]
-    if projection.scale is not None:
+    if projection.packing:
+        weight = projection.only(expert).matrices(torch.float32)[0]
+    elif projection.scale is not None:
         scales = projection.scale[expert].repeat_interleave(SCALE_BLOCK, dim=0)[: len(weight)]
         weight = weight.float()
         for block, scale in zip(weight.split(SCALE_BLOCK, dim=1), scales.unbind(1), strict=True):
@@ -70,6 +62,8 @@ def _project(rows: Tensor, projection: Projection, expert: int) -> Tensor:
     elif rows.is_cpu and len(rows) >= _WIDEN_FROM_ROWS and not _multiplies_natively(weight.dtype):
         weight = weight.float()
     product = functional.linear(rows.to(weight.dtype), weight).float()
+    if (overall := projection.output_scales()) is not None:
+        product.mul_(overall[expert])
     return product if projection.bias is None else product.add_(projection.bias[expert])
 
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from kernwright.errors import BadInput
 from kernwright.moe.chip import chip_of
-from kernwright.moe.forward import uses_kernels
-from kernwright.moe.layer import FLOATS, Rule, check, check_no_gradients
+from kernwright.moe.layer import Rule, check
+from kernwright.moe.running import has_triton
+from kernwright.moe.weights import FLOATS
 
 
 def route(
@@ -30,8 +31,9 @@ def route(
     """
     rule = Rule(top_k, scoring, renormalize, groups, groups if top_groups is None else top_groups, scale)
     _check(logits, bias, rule)
-    # torch.compile cannot follow the launches, and fuses the plain form itself.
-    if torch.compiler.is_compiling() or not uses_kernels(logits) or not len(logits):
+    # Neither torch.compile nor autograd can follow the launches.
+    is_followed = torch.compiler.is_compiling() or (logits.requires_grad and torch.is_grad_enabled())
+    if is_followed or not (logits.is_cuda and len(logits) and has_triton()):
         return _portable(logits, bias, rule)
     from kernwright.moe.kernels.route import plan_route
 
@@ -46,7 +48,6 @@ def _check(logits: Tensor, bias: Tensor | None, rule: Rule) -> None:
         check("bias", bias, FLOATS, experts=experts)
         if bias.device != logits.device:
             raise BadInput(f"bias is on {bias.device}, and logits on {logits.device}.", "Move it there.")
-    check_no_gradients(logits)
     if rule.scoring not in ("softmax", "sigmoid"):
         raise BadInput(f"There is no scoring {rule.scoring!r}.", "Use softmax or sigmoid.")
     if not 1 <= rule.top_groups <= rule.groups or experts % rule.groups:

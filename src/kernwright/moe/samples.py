@@ -2,12 +2,54 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernwright.moe.layer import DTYPES, Activation, Layer, Projection
-from kernwright.moe.settings import SCALE_BLOCK, Geometry
+from kernwright.moe.activation import Activation
+from kernwright.moe.layer import DTYPES, Layer
+from kernwright.moe.settings import PACKINGS, SCALE_BLOCK, Geometry
+from kernwright.moe.weights import Projection
+
+
+def random_packed(
+    packing: str,
+    shape: tuple[int, int, int],
+    device: torch.device,
+    generator: torch.Generator | None,
+    group: int = 128,
+) -> Projection:
+    """Every code is as likely as any other, and the scales keep the results near the inputs' size."""
+    experts, outputs, inputs = shape
+    size = inputs**-0.5 / 4
+
+    def codes(*sizes: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        memory = torch.empty(experts, *sizes, dtype=dtype, device=device)
+        return memory.view(torch.uint8).random_(256, generator=generator).view(dtype)
+
+    def scales(*sizes: int) -> Tensor:
+        return torch.empty(experts, *sizes, device=device).uniform_(0.5, 1.5, generator=generator)
+
+    if packing == "mxfp4":
+        exponents = codes(outputs, inputs // 32, dtype=torch.uint8) % 3 + (126 + round(math.log2(size)))
+        return Projection(codes(outputs, inputs // 2, dtype=torch.uint8), None, exponents, packing=packing)
+    if packing == "nvfp4":
+        blocks = scales(outputs, inputs // 16).to(DTYPES["fp8"])
+        return Projection(
+            codes(outputs, inputs // 2, dtype=torch.uint8), None, blocks, None, size * scales(1), packing
+        )
+    groups = inputs // math.gcd(inputs, group)
+    if packing == "int4":
+        return Projection(
+            codes(outputs, inputs // 8), None, (size * scales(outputs, groups)).bfloat16(), packing=packing
+        )
+    words = codes(inputs // 8, outputs) if packing == "gptq" else codes(inputs, outputs // 8)
+    return Projection(
+        words, None, (size * scales(groups, outputs)).bfloat16(), codes(groups, outputs // 8), None, packing
+    )
 
 
 def random_layer(
@@ -23,13 +65,16 @@ def random_layer(
     """
     device = torch.device(device)
     generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
-    dtype = torch.bfloat16 if geometry.dtype == "fp8" else DTYPES[geometry.dtype]
+    dtype = torch.bfloat16 if geometry.dtype in ("fp8", *PACKINGS) else DTYPES[geometry.dtype]
     local = geometry.local_experts
 
     def normal(*shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=device).normal_(generator=generator)
 
     def projection(outputs: int, inputs: int) -> Projection:
+        if geometry.dtype in PACKINGS:
+            packed = random_packed(geometry.dtype, (local, outputs, inputs), device, generator)
+            return replace(packed, bias=normal(local, outputs)) if geometry.transposed else packed
         weight = normal(local, inputs, outputs).mT if geometry.transposed else normal(local, outputs, inputs)
         bias = normal(local, outputs) if geometry.transposed else None
         if geometry.dtype != "fp8":

@@ -7,7 +7,13 @@ from dataclasses import dataclass, fields
 from kernwright.errors import BadInput
 
 ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 1}
+PACKINGS = ("mxfp4", "nvfp4", "int4", "gptq", "awq")
 SCALE_BLOCK = 128
+# What the configs of transformers call the number of experts.
+EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+
+# For some steps of a generated source, by name, the values of some knobs.
+Knobs = tuple[tuple[str, tuple[tuple[str, int], ...]], ...]
 
 SWITCHES = (
     "fuse_gather",
@@ -61,9 +67,28 @@ class Geometry:
     transposed: bool = False  # Weights lie as gpt-oss keeps them, with the output features adjacent.
 
     def __post_init__(self) -> None:
-        if self.dtype not in ELEMENT_BYTES:
-            raise BadInput(f"Experts cannot be {self.dtype}.", f"Use one of {', '.join(ELEMENT_BYTES)}.")
+        if self.dtype not in (*ELEMENT_BYTES, *PACKINGS):
+            raise BadInput(
+                f"Experts cannot be {self.dtype}.", f"Use one of {', '.join([*ELEMENT_BYTES, *PACKINGS])}."
+            )
         object.__setattr__(self, "local_experts", self.local_experts or self.experts)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Forward, which may keep the rows before the activation; or backward, to these `gradients`."""
+
+    keeps: bool = False
+    gradients: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return (
+            f"backward to {', '.join(self.gradients)}"
+            if self.gradients
+            else "training"
+            if self.keeps
+            else "forward"
+        )
 
 
 @dataclass(frozen=True)
@@ -108,6 +133,11 @@ class Settings:
     gemm2: Tile = Tile()
     gemv1: Tile = Tile(8, 512, stages=1)
     gemv2: Tile = Tile(4, 256, stages=1)
+    generated: bool = False  # The compiler's kernels run, and all the above are idle.
+    schedules: tuple[tuple[str, Knobs], ...] = ()  # Theirs, for each pass that was tuned.
+
+    def knobs_of(self, which: Pass) -> Knobs:
+        return dict(self.schedules).get(str(which), ())
 
     def __post_init__(self) -> None:
         _check_types(self)

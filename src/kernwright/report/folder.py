@@ -10,7 +10,7 @@ from kernwright.case import folder as names
 from kernwright.case.journal import locked
 from kernwright.errors import BadInput
 from kernwright.files import write_atomic
-from kernwright.moe.workflow.records import BENCH_FILE, PLAN_FILE, PROFILE_FILE
+from kernwright.moe.workflow.records import BENCH_FILE, PLAN_FILE, PROFILE_FILE, TUNE_FILE
 from kernwright.optimize.state import STATE
 from kernwright.report import case, moe, port, repro, run, suite
 from kernwright.report.markup import html_of
@@ -24,7 +24,7 @@ _KINDS: dict[str, Callable[[Path], Page]] = {
     STATE: run.run_page,
     REPORT: suite.suite_page,
     repro.VERDICT: repro.repro_page,
-    **dict.fromkeys((PROFILE_FILE, PLAN_FILE, BENCH_FILE), moe.moe_page),
+    **dict.fromkeys((PROFILE_FILE, PLAN_FILE, BENCH_FILE, TUNE_FILE), moe.moe_page),
     names.RESULT: case.built_page,
     port.MANIFEST: port.port_page,
     names.MANIFEST: case.baseline_page,

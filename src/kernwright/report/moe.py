@@ -1,4 +1,4 @@
-"""The page of an MoE layer: its profile, its plan, and the plan's test, whichever the folder has."""
+"""The page of an MoE layer: its profile, its plan, the plan's test and a tuning, whichever the folder has."""
 
 from __future__ import annotations
 
@@ -13,13 +13,16 @@ from kernwright.moe.workflow.records import (
     BENCH_FILE,
     PLAN_FILE,
     PROFILE_FILE,
+    TUNE_FILE,
     Ablation,
     Bench,
-    Counts,
+    ModelGeometry,
     Profile,
     StageTime,
     StoredPlan,
+    Tuning,
 )
+from kernwright.moe.workflow.routing import is_recorded
 from kernwright.records import from_plain, read_if_there
 from kernwright.report import charts, evidence
 from kernwright.report.page import (
@@ -59,10 +62,13 @@ def moe_page(folder: Path) -> Page:
         plan, warnings = None, [f"{PLAN_FILE} was made from other times, and is left out."]
     if profile and bench and bench.workload != profile.workload:
         bench, warnings = None, [*warnings, f"{BENCH_FILE} is of another workload, and is left out."]
-    subject = profile or bench
-    assert subject, "the folder has one of the three files"
+    subject, tuning = profile or bench, read_if_there(Tuning, folder / TUNE_FILE)
+    if not subject:
+        assert tuning, "the folder has one of the four files"
+        return _tuning_page(tuning)
+    if tuning and replace(subject.workload.geometry, shared_intermediate=0) != tuning.geometry:
+        tuning, warnings = None, [*warnings, f"{TUNE_FILE} is of another layer, and is left out."]
     workload, shape = subject.workload, subject.workload.geometry
-    sizes = {"H": shape.hidden, "I": shape.intermediate, "E": shape.experts, "k": shape.top_k}
     spreads = [s.spread for s in profile.stages.values() if s.spread is not None] if profile else []
     if bench:
         spreads += [spread for each in bench.workloads for spread in each.spreads.values()]
@@ -74,7 +80,7 @@ def moe_page(folder: Path) -> Page:
         shape.model or "MoE layer",
         [
             _device(subject),
-            f"{words.dims(sizes)}, {shape.dtype}",
+            _sizes(shape),
             f"{words.count(workload.tokens, 'token')}, {workload.phase}, {workload.routing} routing",
         ],
         replace(verdict, warnings=[*warnings, *doubts((), spreads)]),
@@ -82,12 +88,59 @@ def moe_page(folder: Path) -> Page:
             Section("Roofline", [_roofline(profile) if profile else _NO_PROFILE]),
             Section("Times", [*_stages(profile), Notes(profile.notes)] if profile else [_NO_PROFILE]),
             Section("Ablation", list(_ablation(bench))),
+            Section("Tuning", list(_tuning(tuning)) if tuning else []),
             Section("Plan", list(_plan(plan)) if plan else []),
-            Section("Routing", list(_routing(profile.counts)) if profile else []),
+            Section("Routing", list(_routing(profile)) if profile else []),
             Section("Kernels", list(_kernels(profile)) if profile else []),
             _environment(subject),
         ],
     )
+
+
+def _sizes(shape: ModelGeometry) -> str:
+    sizes = {"H": shape.hidden, "I": shape.intermediate, "E": shape.experts, "k": shape.top_k}
+    return f"{words.dims(sizes)}, {shape.dtype}"
+
+
+def _tuning_page(tuning: Tuning) -> Page:
+    best = max(tuning.ranges, key=lambda each: each.default_ms / each.best_ms)
+    gains = sum(each.best_ms < each.default_ms for each in tuning.ranges)
+    figures = [
+        Figure(
+            words.ratio(best.default_ms / best.best_ms), "The largest gain", words.count(best.tokens, "token")
+        ),
+        Figure(f"{sum(each.tried for each in tuning.ranges):,}", "Settings tried"),
+    ]
+    headline = f"Tuning beat the default at {gains} of {words.count(len(tuning.ranges), 'count')} of tokens."
+    stored = f"The settings are in {tuning.store}." if tuning.store else "Nothing was stored."
+    return Page(
+        "Mixture of experts",
+        tuning.geometry.model or "MoE layer",
+        [tuning.device, _sizes(tuning.geometry), "training" if tuning.is_training else "inference"],
+        Verdict(Badge("Measured", "ours"), headline, stored, figures),
+        [Section("Tuning", list(_tuning(tuning)))],
+    )
+
+
+def _tuning(tuning: Tuning) -> Iterator[Block]:
+    rows = [
+        [
+            f"{each.tokens:,}",
+            f"{each.min_tokens:,} to {each.max_tokens:,}",
+            *map(words.duration, (each.default_ms, each.best_ms)),
+            words.ratio(each.default_ms / each.best_ms),
+            words.duration(each.floor_ms),
+            str(each.tried),
+            str(each.failed),
+        ]
+        for each in tuning.ranges
+    ]
+    yield Table(
+        ["Tokens", "Serves", "Default", "Best", "Gain", "Floor", "Tried", "Dropped"],
+        rows,
+        (0, 2, 3, 4, 5, 6, 7),
+    )
+    yield Notes(tuning.notes)
 
 
 def _device(subject: Profile | Bench) -> str:
@@ -102,9 +155,20 @@ def _profiled(profile: Profile, plan: StoredPlan | None) -> Verdict:
     kinds = ", ".join(dict.fromkeys(stage.evidence for stage in profile.stages.values()))
     figures = [
         Figure(words.duration(profile.total_ms), "The layer", kinds),
-        Figure(words.duration(worst.ms), f"At stake in {worst.boundary}", worst.evidence),
-        Figure(words.ratio(profile.counts.imbalance), "Imbalance", "the busiest expert over the mean"),
     ]
+    if profile.doubt:
+        return Verdict(Badge("Unknown", "warn"), "The bottleneck is unknown.", f"{profile.doubt}.", figures)
+    is_assumed = not is_recorded(profile.workload.routing)
+    if is_assumed and worst.boundary in ("padding", "imbalance") and worst.boundary not in profile.stages:
+        headline = f"If the routing is {profile.workload.routing}, the bottleneck is {worst.boundary}."
+        return Verdict(
+            Badge("Assumed routing", "warn"), headline, "Pass the model's own as --routing FILE.", figures
+        )
+    figures.append(Figure(words.duration(worst.ms), f"At stake in {worst.boundary}", worst.evidence))
+    if not is_assumed:
+        figures.append(
+            Figure(words.ratio(profile.counts.imbalance), "Imbalance", "the busiest expert over the mean")
+        )
     if plan and plan.gain_at_most:
         figures.append(Figure(words.ratio(plan.gain_at_most), "The plan gains at most", "a bound, untested"))
     headline = f"The bottleneck is {worst.boundary}." + (f" Try {plan.pattern}." if plan else "")
@@ -242,7 +306,10 @@ def _plan(plan: StoredPlan) -> Iterator[Block]:
     yield Table(["Passed over", "Why"], [[each.pattern, each.why] for each in plan.rejected])
 
 
-def _routing(counts: Counts) -> Iterator[Block]:
+def _routing(profile: Profile) -> Iterator[Block]:
+    counts, source = profile.counts, profile.workload.routing
+    if not is_recorded(source):
+        yield Text(f"The routing is assumed to be {source}, and was not recorded from a model.")
     rows = sorted(counts.rows_per_expert, reverse=True)
     caption = (
         f"Rows at each of {words.count(len(rows), 'expert')}, sorted: from {rows[0]:,} down to {rows[-1]:,}. "

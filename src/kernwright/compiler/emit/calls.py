@@ -16,7 +16,7 @@ from kernwright.compiler.emit.routine import Context, Routine, Usage, element_ty
 from kernwright.compiler.emit.shapes import convolution_shape, fused_shape, product_shape
 from kernwright.compiler.ir.graph import Matmul
 from kernwright.compiler.ir.kernel import Call, Procedure
-from kernwright.compiler.ir.steps import Contraction, Sorting
+from kernwright.compiler.ir.steps import Contraction, CountingSort, Sorting
 from kernwright.compiler.ir.tile_matmul import TileMatmul, strided
 from kernwright.compiler.ir.tiles import span
 
@@ -123,6 +123,12 @@ def fused_routine(context: Context, step: TileMatmul, procedure: Procedure, rout
 def sorting_routine(context: Context, step: Sorting, routine: Call) -> Routine:
     inner, is_gpu = Usage(context.inner), context.dialect.is_gpu
     sizes = list(map(IndexPrinter(inner).code, (step.rows, step.length, step.count)))
+    if isinstance(step, CountingSort):
+        given = inner[step.keys.name], inner[step.result.name], *sizes[1:], "scratch", "stream"
+        body, needed = f"return {call('kw::group_keys', *given)};", call("kw::group_scratch_bytes", sizes[2])
+        return context.host_function(
+            step, body, {*inner.used, "scratch"}, can_fail=True, scratch_bytes=str(needed)
+        )
     arguments = [inner[step.keys.name], inner[step.result.name], *sizes, "scratch", *["stream"] * is_gpu]
     body = f"{'return ' * is_gpu}{call(f'kw::sort_rows<{_named(routine.flags)[0]}>', *arguments)};"
     scratch = call(f"kw::sort_scratch_bytes<{element_type(step.keys.dtype)}>", *sizes)

@@ -61,7 +61,7 @@ DIALECTS: dict[Kind, Dialect] = {
             "cuda_bf16.h": ("__nv_bfloat16",),
             **_STANDARD,
         },
-        ("entry.h", "bits.h", "cuda.h", "fp8.h", "gpu.h", "scalar.h", "sort_gpu.h"),
+        ("entry.h", "bits.h", "cuda.h", "fp8.h", "gpu.h", "scalar.h", "sort_gpu.h", "groups.h"),
         (
             "gpu_memory.h",
             "gpu_reduce.h",
@@ -83,7 +83,7 @@ DIALECTS: dict[Kind, Dialect] = {
             "hip/hip_bfloat16.h": ("hip_bfloat16",),
             **_STANDARD,
         },
-        ("entry.h", "bits.h", "hip.h", "fp8.h", "gpu.h", "scalar.h", "sort_gpu.h"),
+        ("entry.h", "bits.h", "hip.h", "fp8.h", "gpu.h", "scalar.h", "sort_gpu.h", "groups.h"),
         ("gpu_memory.h", "gpu_reduce.h", "tiles.h", "amd_matrix.h", "matmul.h", "packed.h"),
     ),
 }

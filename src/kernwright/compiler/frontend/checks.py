@@ -12,7 +12,10 @@ from kernwright.compiler.ir.graph import (
     Check,
     CheckKind,
     Fill,
+    Grouped,
+    Grouping,
     Input,
+    Iota,
     Map,
     Node,
     Reduce,
@@ -21,8 +24,9 @@ from kernwright.compiler.ir.graph import (
     from_line,
     lookups_of,
     places,
+    topological,
 )
-from kernwright.compiler.ir.index import ONE, ZERO, Axis, Shape, product
+from kernwright.compiler.ir.index import ONE, ZERO, Axis, Index, Shape, product
 from kernwright.dtypes import DType
 from kernwright.errors import SourceLine
 from kernwright.problem.model import Dims
@@ -98,6 +102,8 @@ def overflows(
 def wholly_used(nodes: Sequence[Node], roots: Iterable[Node], dims: Dims, also_unchosen: bool) -> set[Node]:
     """Those whose every element goes into the roots. `also_unchosen` counts both sides of a `where`."""
     used = set(roots)
+    # However little of one is read, all of it is computed.
+    used.update(node for node in topological(used) if isinstance(node, Grouped))
     for node in reversed(nodes):
         if node not in used:
             continue
@@ -115,17 +121,37 @@ def skipped_lookups(nodes: Sequence[Node], used: set[Node]) -> Iterator[Check]:
     from_caller: set[Node] = set()
     used = used | {node.inputs[0] for node in used if isinstance(node, View) and _follows_all(node)}
     for node in nodes:
-        is_position = isinstance(node, Sort) or (isinstance(node, Reduce) and node.kind.startswith("arg"))
+        is_position = isinstance(node, Sort | Grouping) or (
+            isinstance(node, Reduce) and node.kind.startswith("arg")
+        )
         is_integer = not node.dtype.is_float and node.dtype is not DType.BOOL and not is_position
         if is_integer and (isinstance(node, Input) or not from_caller.isdisjoint(node.inputs)):
             from_caller.add(node)
         for lookup, index in () if node in used else lookups_of(node):
-            if index in from_caller and not lookup.name.startswith(g.SAFE_LOOKUP):
+            is_safe = lookup.name.startswith(g.SAFE_LOOKUP) or _is_clamped(index, lookup.extent)
+            if index in from_caller and not is_safe:
                 with from_line(node.line):
                     wide = g.cast(_without_repeats(index), DType.I64)
                     is_outside = g.apply("or", g.lt(wide, 0), g.le(g.cast(lookup.extent, DType.I64), wide))
                     checks = check(is_outside, "an index is out of range", "index")
                 yield from checks
+
+
+def _is_clamped(index: Node, extent: Index) -> bool:
+    def plain(node: Node) -> Node:
+        while isinstance(node, View) and not node.conditions and not node.lookups:
+            node = node.inputs[0]
+        return node
+
+    for op, bound in (("minimum", extent - 1), ("maximum", ZERO)):
+        if not isinstance(index := plain(index), Map) or index.op != op:
+            return False
+        index, given = index.inputs[0], plain(index.inputs[1])
+        if bound != (
+            given.index if isinstance(given, Iota) else given.value if isinstance(given, Fill) else None
+        ):
+            return False
+    return True
 
 
 def _follows_all(view: View) -> bool:

@@ -15,6 +15,7 @@ import torch
 from kernwright.compiler.ir.graph import (
     COMPARISONS,
     Fill,
+    Grouped,
     Input,
     Map,
     Matmul,
@@ -85,7 +86,9 @@ def dequantizing(nodes: Sequence[Node]) -> set[Node]:
             for each in (node.inputs[:1] if isinstance(node, View) else node.inputs)
         ):
             decoded.add(node)
-    wanted = {each for n in nodes if isinstance(n, Matmul) and n.operand_type.is_half for each in n.inputs}
+    wanted = {
+        each for n in nodes if isinstance(n, Matmul | Grouped) and n.operand_type.is_half for each in n.inputs
+    }
     for node in reversed(nodes):
         if node in wanted and node in decoded:
             wanted.update(node.inputs)

@@ -53,9 +53,11 @@ from kernwright.compiler.frontend.resizing import interpolate
 from kernwright.compiler.frontend.stand_ins import numbers_of, rows_of, standing_in
 from kernwright.compiler.frontend.tape import Approach, Tape, unwrapped
 from kernwright.compiler.ir.build import convert
+from kernwright.compiler.ir.graph import MOST_GROUPS
 from kernwright.compiler.ir.varying import Unroll
 from kernwright.dtypes import DType
 from kernwright.errors import Error, SourceLine, Unsupported
+from kernwright.grouping import by_sorting
 from kernwright.problem.model import Problem, dim_symbol, evaluate
 from kernwright.problem.running.backward_operators import BACKWARD
 
@@ -93,6 +95,10 @@ def _result(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return args[0].new_empty(args[0].shape[0], args[1].shape[1], dtype=dtype or args[0].dtype)
     if func is torch.ops.aten.logsumexp.default and args[0].is_floating_point():
         return torch.ops.aten.sum.dim_IntList(*args, **kwargs)
+    if func is torch.ops.aten._grouped_mm.default:
+        a, b, ends = *args[:2], args[2] if len(args) > 2 else kwargs.get("offs")
+        groups = a.shape[:-2] if ends is None else ends.shape[: a.ndim == b.ndim]
+        return a.new_empty(*groups, a.shape[-2], b.shape[-1])
     if func is torch.ops.aten.bmm.default:
         return args[0].new_empty(*args[0].shape[:2], args[1].shape[2])
     return func(*args, **kwargs)
@@ -274,6 +280,14 @@ def _philox(tape: Tape, counter: torch.Tensor, seed: torch.Tensor) -> torch.Tens
     return tape.made("philox", arguments, counter.shape, torch.int64)
 
 
+def _grouped_keys(recorder: _Recorder, keys: torch.Tensor, count: int) -> torch.Tensor:
+    if recorder.device == "cpu" or count > MOST_GROUPS:
+        return by_sorting(keys, count)
+    return recorder.made(
+        "grouping", {"keys": recorder.value_of(keys)}, [2 * keys.shape[0] + count], torch.int32
+    )
+
+
 class _PythonCalls(TorchFunctionMode):
     """Catches what never reaches the dispatcher, or reaches it with its dims already pinned."""
 
@@ -287,6 +301,8 @@ class _PythonCalls(TorchFunctionMode):
         self.composites |= {
             "interpolate": partial(interpolate, recorder.device),
             "philox": partial(_philox, recorder),
+            "grouped_matmul": torch._grouped_mm,
+            "grouped_keys": partial(_grouped_keys, recorder),
             "stack": partial(loops.joined, "stack"),
             "unbind": partial(rows_of, loops),
             "tolist": partial(numbers_of, loops),

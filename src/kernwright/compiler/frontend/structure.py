@@ -17,7 +17,7 @@ from kernwright.compiler.frontend.operators import dtype_of
 from kernwright.compiler.frontend.segments import TILE, Segments, Tiles, clamped, find_segments, tiled
 from kernwright.compiler.frontend.sizes import Refined, Sizes, because
 from kernwright.compiler.ir import build as g
-from kernwright.compiler.ir.graph import Graph, Input, Map, Node, View, places
+from kernwright.compiler.ir.graph import Graph, Grouping, Input, Map, Node, View, places
 from kernwright.compiler.ir.index import ONE, Index, Shape, nonnegative, smaller
 from kernwright.compiler.ir.varying import (
     Chosen,
@@ -159,6 +159,13 @@ class Structure:
         (result,), lowering = call.results, self.lowering
         assert result
         lowering.nodes[result] = g.apply("philox", lowering.node(counter), lowering.node(seed))
+
+    def grouping(self, call: Call, keys: Value) -> None:
+        (result,), node = call.results, self.lowering.node(keys)
+        assert result
+        shape, node = self.lowering.shape(result), g.cast(node, DType.I64) if node.dtype.size < 4 else node
+        self.sizes.require_nonnegative((1 << 30) - node.size, "positions in groups have 32 bits")
+        self.lowering.nodes[result] = Grouping(shape, DType.I32, (node,), shape[0] - 2 * node.size)
 
     def require(self, call: Call, condition: sympy.Basic) -> None:
         """What PyTorch would raise on. On a counter alone, it is a condition on the dims."""

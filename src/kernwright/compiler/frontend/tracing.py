@@ -37,6 +37,7 @@ from kernwright.compiler.ir.graph import (
     Convolution,
     Fill,
     Graph,
+    Grouping,
     Input,
     Map,
     Matmul,
@@ -517,6 +518,8 @@ def _index_bounds(nodes: list[Node]) -> dict[str, Index]:
     for node in reversed(nodes):
         for lookup, index in lookups_of(node):
             limit([index], lookup.extent)
+        if isinstance(node, Grouping):
+            limit(node.inputs, node.count + 1)
         if node in bounds and (isinstance(node, View) or (isinstance(node, Map) and node.op == "cast")):
             limit(node.inputs[:1], bounds[node])
         elif node in bounds and isinstance(node, Map) and node.op == "where":

@@ -261,6 +261,35 @@ class BlockScaled(Matmul):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Grouped(Contract):
+    """A matmul for each group of a ragged axis. `inputs[2]` has the positions at which the groups end.
+
+    [M, K] times [G, K, N] has ragged rows, and gives [M, N]. Rows after the last group are undefined.
+    [M, K] times [K, N] has a ragged sum, and gives [G, M, N]. With `lines`, it is as a `BlockScaled`.
+    """
+
+    lines: tuple[int, int] | None = None
+
+    @property
+    def has_ragged_rows(self) -> bool:
+        return self.rank == 2
+
+
+# The most that a `Grouping` can have.
+MOST_GROUPS = 4095
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Grouping(Node):
+    """A stable sort of keys into `count` groups: the order, its inverse and the groups' ends, in one vector.
+
+    The keys -1 and `count` come last, in no group. Any other outside the groups is an error at run time.
+    """
+
+    count: Index
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Convolution(Contract):
     """An image and a weight in PyTorch's layouts; no bias."""
 

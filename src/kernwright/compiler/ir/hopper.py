@@ -20,6 +20,10 @@ PUBLISH_BARRIERS = Operation("fence.mbarrier_init", "publish_barriers", 90, is_c
 TMA_LOAD = Operation("cp.async.bulk.tensor (load)", "tma_load", 90)
 TMA_STORE = Operation("cp.async.bulk.tensor (store)", "tma_store", 90)
 TMA_STORE_WAIT = Operation("cp.async.bulk.wait_group", "tma_store_wait", 90)
+ARRIVE_AFTER_COPIES = Operation("cp.async.mbarrier.arrive", "arrive_after_copies", 90)
+
+# Methods of a `CopiedRow`.
+POINT_AT, COPY_CHUNK = Operation("point_at", "point_at", 90), Operation("cp.async", "copy", 90)
 
 # Methods of a `Ring`, or of `Turns`.
 INIT, WAIT, PASS = (Operation(name, name, 90) for name in ("init", "wait", "pass"))

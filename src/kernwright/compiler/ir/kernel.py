@@ -219,6 +219,8 @@ class Pipeline:
     stages: Index
     produce: Block = ()
     body: Block = ()
+    # Where only the kernel knows their number, which the step's extent then cannot be.
+    steps: Index | None = None
 
 
 @dataclass(frozen=True)

@@ -217,6 +217,29 @@ class Contraction(Step):
         return self.left, self.right, self.result, self.scales, *settings
 
 
+@dataclass(frozen=True, kw_only=True)
+class GroupedContraction(Contraction):
+    """Its `node` is the batch of all groups' matmuls, each of which covers only its part of the ragged axis.
+
+    With ragged rows they share one matrix of results.
+    """
+
+    ends: Operand
+    has_ragged_rows: bool
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return (*super().reads, self.ends.buffer)
+
+    def renamed(self, buffers: Mapping[Buffer, Buffer]) -> Contraction:
+        step = super().renamed(buffers)
+        assert isinstance(step, GroupedContraction)
+        return replace(step, ends=replace(self.ends, buffer=buffers.get(self.ends.buffer, self.ends.buffer)))
+
+    def key(self) -> Hashable:
+        return super().key(), self.ends, self.has_ragged_rows
+
+
 @dataclass(frozen=True)
 class Sorting(Step):
     """For each of `rows` contiguous rows of `length` keys, the first `count` positions in sorted order."""
@@ -240,3 +263,8 @@ class Sorting(Step):
         return replace(
             self, keys=buffers.get(self.keys, self.keys), result=buffers.get(self.result, self.result)
         )
+
+
+@dataclass(frozen=True)
+class CountingSort(Sorting):
+    """The graph's `Grouping`, of one row of keys into `count` groups."""

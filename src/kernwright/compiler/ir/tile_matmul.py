@@ -58,6 +58,15 @@ class Pick:
 
 
 @dataclass(frozen=True)
+class Groups:
+    """The batch divides the rows, or else the sum, at the `ends`. With `covers_rest`, no row is left out."""
+
+    ends: Load
+    has_ragged_rows: bool
+    covers_rest: bool = False
+
+
+@dataclass(frozen=True)
 class TileMatmul(Step):
     """`left` times each of the `rights`, summed over `k`. `Sums` stand for the results.
 
@@ -77,6 +86,11 @@ class TileMatmul(Step):
     picks: tuple[Pick, ...] = ()
     tile: Axis | None = None
     split: Axis | None = None
+    groups: Groups | None = None
+
+    @property
+    def ragged(self) -> Axis | None:
+        return None if not self.groups else self.m if self.groups.has_ragged_rows else self.k
 
     @property
     def factors(self) -> tuple[Factor, ...]:
@@ -102,7 +116,8 @@ class TileMatmul(Step):
 
     @cached_property
     def prologue(self) -> list[Expr]:
-        return walk(root for factor in self.factors for root in factor.roots)
+        ends = [self.groups.ends] if self.groups else []
+        return walk([*(root for factor in self.factors for root in factor.roots), *ends])
 
     @property
     def expressions(self) -> list[Expr]:
@@ -135,8 +150,10 @@ class TileMatmul(Step):
             scales = each.scaling and Scaling(*loads), each.block_scale and roots[-1]
             return Factor(tuple(roots[: len(each.parts)]), each.is_k_major, *scales)
 
+        ends = self.groups and rewriter.expr(self.groups.ends)
         return replace(
             self.with_factors(factor),
+            groups=replace(self.groups, ends=ends) if self.groups and isinstance(ends, Load) else None,
             stores=tuple(map(store, self.stores)),
             partials=tuple(map(store, self.partials)),
             picks=tuple(Pick(rewriter.expr(pick.column), store(pick.store)) for pick in self.picks),

@@ -206,6 +206,9 @@ class ContractionSettings(Settings):
     halves: int = knob("scaled halves that stand for each float: 1 for TF32, and 2 for strict float32")
     channels_last: int = knob("cuDNN gets its tensors with the channels last, from their neighbours", off=0)
     warps: int = knob("warps of a block that split the sum of a thin matmul")
+    copies_rows: int = knob(
+        "a matmul over groups reads a sorted copy of the rows that it would gather", off=0
+    )
     epilogue: int = knob("on a CPU, the steps that read the result run on each block of sums", off=0)
 
     @property

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernwright.compiler.ir import kernel as k
 from kernwright.compiler.ir.atoms import BAND_COLUMN, BAND_ROW, STORE_RUN, Corner, MmaAtom
@@ -30,13 +30,20 @@ from kernwright.compiler.ir.tiles import (
     compare,
     specialised,
 )
+from kernwright.compiler.lowering import ragged
 from kernwright.compiler.lowering.builder import Builder
 from kernwright.compiler.lowering.contraction_space import ContractionSettings
 from kernwright.compiler.lowering.gpu import alignment, either, narrow_indices
 from kernwright.compiler.lowering.gpu_space import GpuSettings
 from kernwright.compiler.lowering.gpu_vectors import LANE, VEC, VECTOR_WIDTH, GpuLowering, constants
 from kernwright.compiler.lowering.patches import Patch, patch_of
-from kernwright.compiler.passes.operands import CHUNK_BYTES, alignment_of, is_direct, is_quantized
+from kernwright.compiler.passes.operands import (
+    CHUNK_BYTES,
+    alignment_of,
+    gather_alignment,
+    is_direct,
+    is_quantized,
+)
 from kernwright.dtypes import DType
 from kernwright.problem.model import Dims
 
@@ -48,6 +55,7 @@ WHOLE = Switch("WHOLE")
 IS_WHOLE = Flag(DType.BOOL, (), WHOLE)
 FIRST_ROW, FIRST_COLUMN, FIRST_K = map(Variable, ("first_row", "first_column", "first_k"))
 _DOWN, _ACROSS = map(Variable, ("tiles_down", "tiles_across"))
+_OWN_STEPS = Variable("own_steps", small=True)
 # Tiles are walked down bands of this many rows, so that the operands of a wave of blocks fit L2.
 _BAND_ROWS = 2048
 
@@ -95,7 +103,8 @@ def patches_of(step: TileMatmul, dims: Dims) -> dict[Factor, Patch]:
 
 def widest_vector(step: TileMatmul, dims: Dims, has_async_copies: bool) -> int:
     """Of the epilogue and of the operands that threads load. A lane stores 16 bytes at most."""
-    computed = [f for f in step.factors if not (has_async_copies and is_direct(step, f, dims))]
+    copied = [f for f in step.factors if is_direct(step, f, dims) or gather_alignment(step, f, dims)]
+    computed = [f for f in step.factors if not (has_async_copies and f in copied)]
     computed = [factor for factor in computed if factor not in patches_of(step, dims)]
     extents = [step.n.extent] * bool(step.stores)
     extents += [(step.k if factor.is_k_major else step.line_of(factor)).extent for factor in computed]
@@ -122,7 +131,10 @@ class MatmulLowering(Builder):
         )
         self.vec = widest_vector(step, dims, self.has_async_copies)
         self.direct = [f for f in step.factors if self.has_async_copies and is_direct(step, f, dims)]
+        gathered = {f: gather_alignment(step, f, dims) for f in step.factors if self.has_async_copies}
+        self.gathered = {factor: sizes for factor, sizes in gathered.items() if sizes}
         self.patches = patches_of(step, dims)
+        self.row_tiles: ragged.RowTiles | None = None
         self.vectors: list[GpuLowering] = []
         self.lane = Variable("lane", Index.of(atom.lanes), small=True)
         self.shared_bytes = 0
@@ -134,6 +146,9 @@ class MatmulLowering(Builder):
         self.template = (VECTOR_WIDTH, DIRECT, *[WHOLE] * self.has_whole_tiles)
         whole = ceil_div(step.k.extent, DEPTH)
         self.steps = ceil_div(whole, step.split.extent) if step.split else whole
+        self.has_ragged_sum = step.ragged == step.k
+        if self.has_ragged_sum:
+            self.steps = _OWN_STEPS.index
 
     def _side(
         self, name: str, factors: tuple[Factor, ...], line: Axis, first: Axis, size: Index, stages: int
@@ -150,34 +165,53 @@ class MatmulLowering(Builder):
         self.shared_bytes += size
         return self.shared_bytes - size
 
+    def counter(self, variable: Variable) -> Variable:
+        """One that counts tiles or lies along a side. With groups 32 bits hold it, which saves registers."""
+        return replace(variable, small=True) if self.matmul.groups else variable
+
     def jobs(self, cluster: Index) -> tuple[Index, ...]:
         step = self.matmul
         tiles = ceil_div(step.m.extent, ROWS * cluster), ceil_div(step.n.extent, self.sides[1].width)
+        if step.ragged == step.m:
+            return ragged.most_tiles(step, ROWS * cluster), tiles[1]
         return (*(axis.extent for axis in step.axes[:-2]), *tiles)
 
     def count_tiles(self, cluster: Index = ONE) -> tuple[Index, ...]:
         *outer, down, across = self.jobs(cluster)
-        return (*outer, self.define(_DOWN, down), self.define(_ACROSS, across))
+        if self.matmul.ragged == self.matmul.m:
+            self.row_tiles = ragged.RowTiles(self, self.matmul, ROWS * cluster)
+            return self.row_tiles.count, self.define(self.counter(_ACROSS), across)
+        return (*outer, self.define(self.counter(_DOWN), down), self.define(self.counter(_ACROSS), across))
 
     def find_tile(self, job: Index, cluster: Index = ONE, rank: Index = ZERO) -> None:
         """A job is the tiles of one cluster, which lie one above the other."""
-        step, down, across = self.matmul, _DOWN.index, _ACROSS.index
-        if step.axes[:-2]:
+        step, down, across, top = self.matmul, _DOWN.index, _ACROSS.index, ZERO
+        if self.row_tiles:
+            first, down = self.row_tiles.seek(job // across)
+            job, top = self.define(Variable("within", small=True), job - first * across), ragged.START.index
+        elif step.axes[:-2]:
             within = Variable("within", product(self.jobs(cluster)[-2:]))
             self.add(k.Unravel((*step.axes[:-2], within), job))
             job = within.index
         band = (Index.of(max(_BAND_ROWS // self.settings.rows, 2)) // cluster,)
-        row, column = Variable("tile_row"), Variable("tile_column")
+        row, column = (self.counter(Variable(name)) for name in ("tile_row", "tile_column"))
         self.invoke(BAND_ROW, job, down, across, parameters=band, result=row)
         self.invoke(BAND_COLUMN, job, down, across, parameters=band, result=column)
-        self.define(FIRST_ROW, (row.index * cluster + rank) * ROWS)
-        self.define(FIRST_COLUMN, column.index * self.sides[1].width)
+        self.define(self.counter(FIRST_ROW), top + (row.index * cluster + rank) * ROWS)
+        self.define(self.counter(FIRST_COLUMN), column.index * self.sides[1].width)
         if step.split:
             self.define(FIRST_K, step.split.index * self.steps * DEPTH)
+        if self.has_ragged_sum:
+            ragged.find_bounds(self, step)
+            length = ragged.END.index - self.define(self.counter(FIRST_K), ragged.START.index)
+            # An empty group takes one step, of zeros.
+            last = Variable("last_k", small=True)
+            self.add(k.Define(last, length - 1, compare(length, ">=", 1), ZERO))
+            self.define(_OWN_STEPS, last.index // DEPTH + 1)
 
     @property
     def first_k(self) -> Index:
-        return FIRST_K.index if self.matmul.split else ZERO
+        return FIRST_K.index if self.matmul.split or self.has_ragged_sum else ZERO
 
     @contextmanager
     def vectors_along(self, axes: Sequence[Axis], stores: Sequence[Store]) -> Iterator[GpuLowering]:
@@ -196,9 +230,9 @@ class MatmulLowering(Builder):
 
     def clamped(self, axis: Axis, name: str, position: Index, width: Index = ONE) -> Expr:
         """Gives the test that a position exists. The axis is the nearest that does, so loads need none."""
-        wanted = self.define(Variable(name), position)
+        wanted = self.define(self.counter(Variable(name)), position)
         self.define(axis, smaller(wanted, axis.extent - width))
-        return compare(wanted, "<", axis.extent)
+        return compare(wanted, "<", ragged.end_of(self.matmul, axis))
 
     def load_by_threads(
         self, side: Side, number: int, stage: Axis, first_k: Index, rank: Index, threads: int, unroll: int
@@ -240,7 +274,11 @@ class MatmulLowering(Builder):
         """The host runs `before` ahead of the direct instance, which also gets the `tuned` constants."""
         step, chunk = self.matmul, CHUNK_BYTES // self.matmul.dtype.size
         sides = [axis.extent for axis in (*step.axes, step.k)]
-        sizes = [*sides, product(sides[:-1]), *(buffer.size for buffer in step.buffers)]
+        sizes = [
+            *sides,
+            product(sides[step.ragged == step.m : -1]),
+            *(buffer.size for buffer in step.buffers),
+        ]
         # The addresses of a last tile are computed before they are found to be outside.
         reach = max(self.settings.rows, self.settings.columns)
         sizes += [
@@ -250,7 +288,10 @@ class MatmulLowering(Builder):
         if not is_narrow:
             tests = [Query(DType.BOOL, (), "fit_32_bits", tuple(sides))]
         aligned = [size for factor in self.direct for size in alignment_of(step, factor) or ()]
-        copied = [load.buffer for factor in self.direct for load in find(Load, factor.parts)]
+        aligned += [size for sizes in self.gathered.values() for size in sizes]
+        aligned += [step.line_of(factor).extent for factor in self.direct if self.has_ragged_sum]
+        parts = (part for factor in (*self.direct, *self.gathered) for part in factor.parts)
+        copied = [part.buffer for part in parts if isinstance(part, Load)]
         tests += alignment(aligned, copied, chunk)
         tests += [test for patch in self.patches.values() for test in patch.tests()]
         multiples = [size for each in self.vectors for size in each.multiples]

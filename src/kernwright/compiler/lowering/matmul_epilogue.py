@@ -7,17 +7,19 @@ so that each lane gets a vector along a row, and no warp waits for another.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernwright.compiler.ir import kernel as k
 from kernwright.compiler.ir.atoms import LOAD_RUN, SCALED_LINES, STORE_RUN, SYNC_WARP, UNSCALE, Corner
 from kernwright.compiler.ir.hopper import PANEL_BYTES
-from kernwright.compiler.ir.index import ZERO, Axis, Index, product, smaller
+from kernwright.compiler.ir.index import ONE, ZERO, Axis, Index, ceil_div, product, smaller
 from kernwright.compiler.ir.nouns import noun
 from kernwright.compiler.ir.scalar import (
     Apply,
+    Const,
     Expr,
     IndexValue,
+    Load,
     Lookup,
     Reduction,
     Rewriter,
@@ -41,6 +43,7 @@ from kernwright.compiler.ir.tiles import (
 from kernwright.compiler.lowering.access import Window
 from kernwright.compiler.lowering.gpu_vectors import LANE, VEC, VECTOR_WIDTH
 from kernwright.compiler.lowering.matmul import DEPTH, IS_DIRECT, IS_WHOLE, MatmulLowering, sums_in
+from kernwright.compiler.lowering.ragged import end_of
 from kernwright.compiler.lowering.row_passes import Pass
 from kernwright.compiler.lowering.rows import accumulator
 from kernwright.compiler.passes.epilogues import lowest_finite
@@ -56,9 +59,16 @@ def staging_bytes(step: TileMatmul) -> int:
     return SLAB_ROWS * PANEL_BYTES * len(step.rights) * bool(step.stores)
 
 
+def _reduces_staged(step: TileMatmul) -> bool:
+    """Sums that read a large operand go with the stores, whose lanes load it as vectors."""
+    reductions = find(Reduction, [store.value for store in step.partials])
+    reads_tiles = any({step.m, step.n} <= load.axes for load in find(Load, reductions))
+    return reads_tiles and bool(step.stores) and all(each.kind == "sum" for each in reductions)
+
+
 def _staged_type(step: TileMatmul) -> DType:
     """A half type, if every use of the sums begins by rounding them to it."""
-    values = [store.value for store in step.stores]
+    values = [store.value for store in (*step.stores, *step.partials * _reduces_staged(step))]
     uses = {getattr(e, "op", "") for e in walk(values) if any(isinstance(arg, Sums) for arg in e.args)}
     uses |= {store.buffer.dtype.value for store in step.stores if isinstance(store.value, Sums)}
     return next((half for half in (DType.F16, DType.BF16) if uses == {half.value}), step.sums_type)
@@ -94,6 +104,8 @@ class Epilogue:
         self.member = Variable("member", Index.of(min(_GROUP, own_columns)), small=True)
         self.group = Variable("group", Index.of(own_columns) // self.member.extent, small=True)
         self.reductions = find(Reduction, [store.value for store in self.step.partials])
+        self.with_stores = self.reductions if _reduces_staged(self.step) else []
+        self.reductions = [] if self.with_stores else self.reductions
         self.column_terms: dict[Expr, Tile] = {}
 
     def staging(self, warps: int, offset: int) -> Tile:
@@ -258,22 +270,27 @@ class Epilogue:
         }
         with own.unrolled(self.group):
             self.accumulate(tiles, {each: kind.combiner.neutral for each, kind in kinds.items()})
-        row, column = self.corner(ZERO, ZERO)
-        sharing = self.block_width // self.run
-        with own.unrolled(self.own_row):
+        sharing = Index.of(self.block_width // self.run), Index.of(self.atom.spacing)
+        self.store_partials(tiles, self.own_row, self.corner(ZERO, ZERO), *sharing)
+
+    def store_partials(
+        self, tiles: Mapping[Reduction, Tile], own_row: Axis, corner: Corner, sharing: Index, spacing: Index
+    ) -> None:
+        """Each of a lane's rows is shared by so many lanes, which lie `spacing` apart."""
+        own, step, (row, column) = self.lowering, self.step, corner
+        with own.unrolled(own_row):
             for each, tile in tiles.items():
-                sizes = map(Index.of, (sharing, self.atom.spacing, self.atom.lanes))
-                own.add(k.ReduceTile((tile.at(self.own_row),), *sizes))
+                own.add(k.ReduceTile((tile.at(own_row),), sharing, spacing, Index.of(self.atom.lanes)))
                 peak = [
                     Apply(each.dtype, (peak, lowest_finite(each.dtype)), "maximum")
                     for peak in each.args[1:]
                     if each.kind == "sum_exp"
                 ]
-                own.add(k.Let(each, Finished(each.dtype, (tile.at(self.own_row), *peak))))
+                own.add(k.Let(each, Finished(each.dtype, (tile.at(own_row), *peak))))
             assert step.tile
             own.define(step.m, self.first_row.index + row)
             own.define(step.tile, self.first_column // self.width)
-            exists = (compare(axis, "<", axis.extent) for axis in (step.m, step.tile))
+            exists = (compare(axis, "<", end_of(step, axis)) for axis in (step.m, step.tile))
             with own.when(all_of(compare(column, "==", 0), *exists)):
                 own.add(*step.partials)
 
@@ -304,6 +321,13 @@ class Epilogue:
 
         block = Variable("atom", self.columns // self.block_width, small=True)
         turn = self.slab.index * panel.extent + panel.index
+        # Only with the narrowest vectors does a lane have several items in one row.
+        in_a_row = ceil_div(self.columns, VEC * self.atom.lanes)
+        own_row = Variable("summed_row", self.item.extent // in_a_row, small=True)
+        totals = {
+            e: own.alloc(Tile("sum_part", accumulator(e, False), (own_row.extent,))) for e in self.with_stores
+        }
+        terms = [replace(step.stores[0], value=each.args[0]) for each in totals]
         with own.unrolled(panel):
             with own.unrolled(self.own_row, block):
                 row, column = self.corner(block.index, ZERO)
@@ -315,8 +339,8 @@ class Epilogue:
             own.invoke(SYNC_WARP)
             with own.inside(k.For((k.over(self.item),), unroll=VEC * VEC + 1)):
                 (row, column), inside = self.find_item(self.first_row.index, panel.index)
-                with own.vectors_along(step.axes, step.stores) as vectors:
-                    for sums in sums_in([store.value for store in step.stores]):
+                with own.vectors_along(step.axes, [*step.stores, *terms]) as vectors:
+                    for sums in sums_in([store.value for store in (*step.stores, *terms)]):
                         pack = vectors.alloc(Tile("own_sums", Pack(dtype, VEC)))
                         vectors.invoke(
                             LOAD_RUN, pack.at(), staged.at(warp, sums.product), spread(row), column
@@ -331,9 +355,22 @@ class Epilogue:
                             k.If(IS_DIRECT, (k.Assign(pack.at(), tile.at(turn, self.item)),), (late,))
                         )
                         vectors.held.update({load: pack.at(LANE) for load, _ in window.shifts})
+                    for each, total in totals.items():
+                        assert inside
+                        vectors.read_windows(each.args)
+                        vectors.let(inside)
+                        with vectors.each_lane():
+                            term = Apply(
+                                each.dtype, (inside, each.args[0], Const(each.dtype, (), 0)), "where"
+                            )
+                            vectors.add(k.Accumulate(total.at(self.item.index // in_a_row), (term,)))
                     vectors.elements(Pass((), step.stores), {}, {}, inside)
             own.invoke(SYNC_WARP)
             turns = self.slab.extent * panel.extent
             if turns != self.ahead:
                 with own.when(compare(turn + self.ahead, "<", turns)):
                     self.load_early(turn + self.ahead)
+        if totals:
+            element = (own_row.index * in_a_row * self.atom.lanes + self.lane) * VEC
+            corner = element // self.columns, element % self.columns
+            self.store_partials(totals, own_row, corner, self.columns // (VEC * in_a_row), ONE)

@@ -8,11 +8,11 @@ that one's epilogue runs under the other's products (ping-pong). A cluster's blo
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from kernwright.compiler.ir import hopper as h
 from kernwright.compiler.ir import kernel as k
-from kernwright.compiler.ir.atoms import MMA_16_8_16
+from kernwright.compiler.ir.atoms import MMA_16_8_16, SYNC_WARP
 from kernwright.compiler.ir.index import ONE, ZERO, Axis, Index, ceil_div, product
 from kernwright.compiler.ir.scalar import Apply, Const, Expr, Rewriter
 from kernwright.compiler.ir.tile_matmul import LOW_SCALE, Factor, TileMatmul, strided
@@ -29,6 +29,7 @@ from kernwright.compiler.ir.tiles import (
     compare,
     invocation,
 )
+from kernwright.compiler.lowering import ragged
 from kernwright.compiler.lowering.contraction_space import ContractionSettings
 from kernwright.compiler.lowering.gpu_rows import CLUSTER
 from kernwright.compiler.lowering.matmul import (
@@ -42,6 +43,7 @@ from kernwright.compiler.lowering.matmul import (
     Side,
     stage_bytes,
 )
+from kernwright.compiler.lowering.matmul_chunks import ChunkLoader
 from kernwright.compiler.lowering.matmul_epilogue import SLAB_ROWS, Epilogue, staging_bytes
 from kernwright.dtypes import DType
 from kernwright.problem.model import Dims
@@ -49,6 +51,8 @@ from kernwright.problem.model import Dims
 CONSUMERS = 2
 _CONSUMER_WARPS = CONSUMERS * h.WARPGROUP_WARPS
 _MOST_STAGES, _BARRIER_BYTES = 8, 256
+# Of one thread in each warpgroup, together.
+_REGISTERS = 504
 _ROUND, _ROUNDS, _STEP, _STAGE, _STEPS = (
     Variable(name, small=True) for name in ("round", "rounds", "step", "stage", "steps")
 )
@@ -109,9 +113,13 @@ class _Hopper(MatmulLowering):
             self.alloc(h.turns(CONSUMERS, self.reserve(8 * CONSUMERS))) if settings.ping_pong else None
         )
 
-        computes = len(self.direct) < len(step.factors)
+        computes = len(self.direct) + len(self.gathered) < len(step.factors)
+        copies = bool(self.gathered or (self.direct and self.has_ragged_sum))
         with self.when(compare(THREAD, "==", 0)):
-            writers = [bool(self.direct) + computes * h.WARPGROUP_WARPS, h.WARPGROUP_WARPS]
+            writers = [
+                bool(self.direct) + computes * h.WARPGROUP_WARPS + copies * h.WARPGROUP,
+                h.WARPGROUP_WARPS,
+            ]
             direct, general = (Const(DType.I32, (), count) for count in writers)
             chosen = Apply(DType.I32, (IS_DIRECT, direct, general), "where")
             self.invoke(h.INIT, chosen, _CONSUMER_WARPS // self.teams, on=self.ring)
@@ -125,31 +133,43 @@ class _Hopper(MatmulLowering):
         self.first_job = self.define(Variable("first_job", small=True), BLOCK.index // self.cluster)
         jobs = product(self.count_tiles(self.cluster))
         self.invoke(h.ROUNDS, jobs, self.first_job, self.clusters, result=_ROUNDS)
-        self.define(_STEPS, self.steps)
+        if self.has_ragged_sum:
+            self.step_count = self.alloc(Tile("step_count", Structure("StepCount")))
+        else:
+            self.define(_STEPS, self.steps)
 
         # A producer that computes takes the registers that the sums leave.
         few = sums_of_a_thread(settings, self.parts, step.dtype) <= 128
-        producer, consumer = (104, 200) if computes and few else (40, 232)
+        producer = 104 if computes and few else 40 + 16 * bool(step.groups or copies) + 16 * (copies and few)
+        consumer = (_REGISTERS - producer) // CONSUMERS
         with self.inside(k.Role("The producer", _CONSUMER_WARPS, h.WARPGROUP_WARPS, producer)):
             with self.block() as by_tma:
-                is_first = all_of(
-                    compare(WARP, "==", _CONSUMER_WARPS), invocation(h.ELECT_ONE, dtype=DType.BOOL)
-                )
-                with self.when(None if computes else is_first):
-                    self.produce(self.direct, self.patches, unroll=8 if few else 2)
+                # It takes a whole warp to find a tile's group.
+                elected = None if self.row_tiles else invocation(h.ELECT_ONE, dtype=DType.BOOL)
+                is_first = all_of(compare(WARP, "==", _CONSUMER_WARPS), elected)
+                with self.when(None if computes or copies else is_first):
+                    self.produce(self.direct, self.gathered, self.patches, unroll=8 if few else 2)
             with self.block() as by_threads, self.in_general_instance():
-                self.produce((), (), unroll=2)
+                self.produce((), (), (), unroll=2)
             self.add(k.If(IS_DIRECT, tuple(by_tma), tuple(by_threads)))
         with self.inside(k.Role("The consumers", 0, _CONSUMER_WARPS, consumer)):
             self.consume()
 
     @contextmanager
     def each_tile(self, first: Index = ZERO, stride: int = 1) -> Iterator[None]:
-        with self.inside(k.For((k.Range(_ROUND, first, _ROUNDS.index, Index.of(stride)),))):
-            job = self.define(Variable("job"), _ROUND.index * self.clusters + self.first_job)
+        # Where tiles differ in their steps, those of the other consumer must be counted too.
+        start, gap = (ZERO, 1) if self.has_ragged_sum else (first, stride)
+        with self.inside(k.For((k.Range(_ROUND, start, _ROUNDS.index, Index.of(gap)),))):
+            job = self.define(self.counter(Variable("job")), _ROUND.index * self.clusters + self.first_job)
             self.find_tile(job, self.cluster, self.rank)
-            self.define(_FIRST_STEP, _ROUND.index * _STEPS.index)
-            yield
+            if self.has_ragged_sum:
+                self.invoke(
+                    ragged.TAKE, self.define(_STEPS, self.steps), on=self.step_count, result=_FIRST_STEP
+                )
+            else:
+                self.define(_FIRST_STEP, _ROUND.index * _STEPS.index)
+            with self.when(compare(_ROUND.index % stride, "==", first) if gap < stride else None):
+                yield
 
     @contextmanager
     def each_step(self) -> Iterator[None]:
@@ -157,31 +177,40 @@ class _Hopper(MatmulLowering):
             self.invoke(h.STAGE, _STEP, on=self.ring, result=_STAGE)
             yield
 
-    def produce(self, direct: Sequence[Factor], patched: Collection[Factor], unroll: int) -> None:
+    def produce(
+        self, direct: Sequence[Factor], gathered: Collection[Factor], patched: Collection[Factor], unroll: int
+    ) -> None:
         shares = [(side, number) for side in self.sides for number in range(len(side.factors))]
         copied = [(side, number) for side, number in shares if side.factors[number] in direct]
-        computed = [share for share in shares if share not in copied]
+        gathers = [ChunkLoader(self, s, n) for s, n in shares if s.factors[n] in gathered]
+        computed = [(s, n) for s, n in shares if s.factors[n] not in (*direct, *gathered)]
         threads = THREAD.index % h.WARPGROUP, h.WARPGROUP
         loaders = {(s, n): PatchLoader(self, s, n, *threads) for s, n in computed if s.factors[n] in patched}
         with self.each_tile():
             ahead = {share: loader.registers("ahead") for share, loader in loaders.items()}
             for share, loader in loaders.items():
                 loader.fetch(ahead[share], self.first_k)
+            for gather in gathers:
+                gather.begin(self.first_k)
+                if gather.side.is_k_major:
+                    gather.find_rows(self.first_k)
             with self.each_step():
                 depth = self.define(
-                    Variable("depth"), self.first_k + (_STEP.index - _FIRST_STEP.index) * DEPTH
+                    self.counter(Variable("depth")), self.first_k + (_STEP.index - _FIRST_STEP.index) * DEPTH
                 )
                 held = {share: loader.taken_from(ahead[share]) for share, loader in loaders.items()}
                 for share, loader in loaders.items():
                     loader.fetch(ahead[share], depth + DEPTH)
+                for gather in (each for each in gathers if not each.side.is_k_major):
+                    gather.find_rows(depth)
+                    gather.fetch_indices(depth + DEPTH)
                 self.invoke(h.ACQUIRE, _STEP, on=self.ring)
-                with self.when(compare(THREAD, "==", CONSUMERS * h.WARPGROUP) if computed else None):
-                    if copied:
-                        size = sum(side.width for side, _ in copied) * h.PANEL_BYTES * self.parts
-                        self.invoke(h.EXPECT, _STEP, size, on=self.ring)
-                    for side, number in copied:
-                        for part in range(self.parts):
-                            self.load_by_tma(side, number, part, depth)
+                if copied:
+                    self.copy_stage(copied, depth, is_alone=not (computed or gathers or self.matmul.groups))
+                for gather in gathers:
+                    gather.copy(_STAGE, depth)
+                if gathers or (copied and self.has_ragged_sum):
+                    self.invoke(h.ARRIVE_AFTER_COPIES, invocation(h.BARRIER, _STEP, on=self.ring))
                 for share in computed:
                     if share in loaders:
                         loaders[share].decode(held[share], _STAGE, depth)
@@ -190,7 +219,35 @@ class _Hopper(MatmulLowering):
                 if computed:
                     self.invoke(h.PUBLISH, _STEP, on=self.ring)
         if direct and self.settings.cluster > 1:
-            self.invoke(h.DRAIN, _ROUNDS.index * _STEPS.index, on=self.ring)
+            counted = invocation(ragged.TAKE, 0, on=self.step_count) if self.has_ragged_sum else None
+            self.invoke(h.DRAIN, counted or _ROUNDS.index * _STEPS.index, on=self.ring)
+
+    @contextmanager
+    def in_one_thread(self) -> Iterator[None]:
+        with self.when(
+            all_of(compare(WARP, "==", _CONSUMER_WARPS), invocation(h.ELECT_ONE, dtype=DType.BOOL))
+        ):
+            yield
+        self.invoke(SYNC_WARP)
+
+    def copy_stage(self, shares: Sequence[tuple[Side, int]], depth: Index, is_alone: bool) -> None:
+        with self.block() as whole, nullcontext() if is_alone else self.in_one_thread():
+            size = sum(side.width for side, _ in shares) * h.PANEL_BYTES * self.parts
+            self.invoke(h.EXPECT, _STEP, size, on=self.ring)
+            for side, number in shares:
+                for part in range(self.parts):
+                    self.load_by_tma(side, number, part, depth)
+        if not self.has_ragged_sum:
+            self.statements += whole
+            return
+        with self.block() as last:
+            self.add(k.Comment("TMA would read on into the next group."))
+            with self.in_one_thread():
+                self.invoke(h.EXPECT, _STEP, 0, on=self.ring)
+            for loader in (ChunkLoader(self, *share) for share in shares):
+                loader.find_rows(depth)
+                loader.copy(_STAGE, depth)
+        self.add(k.If(compare(depth + DEPTH, "<=", ragged.END), tuple(whole), tuple(last)))
 
     def load_by_tma(self, side: Side, number: int, part: int, depth: Index) -> None:
         """In boxes. Those of `b` are dealt out among the cluster's blocks, and each lands in all of them."""
@@ -234,16 +291,34 @@ class _Hopper(MatmulLowering):
         self.top = ZERO if self.turns else consumer * self.own_rows
         self.products = self.alloc(h.products())
         with self.each_tile(consumer if self.turns else ZERO, self.teams):
-            top = FIRST_ROW.index + self.top + WARP.index % h.WARPGROUP_WARPS * SLAB_ROWS
-            # The sums must leave registers for the operands that wait.
-            is_plain = len(self.direct) == len(self.matmul.factors) and not self.matmul.left.scaling
-            free = 232 - 48 - sums_of_a_thread(self.settings, self.parts, self.matmul.dtype)
-            self.epilogue.begin(top, FIRST_COLUMN.index, free if is_plain else min(free, 16))
-            if self.turns:
-                self.invoke(h.WAIT, consumer, _ROUND.index // self.teams, on=self.turns)
-            method = self.sum_promoted if self.matmul.dtype.is_fp8 else self.sum_whole
-            (self.sum_parts if self.parts > 1 else method)(lambda: self.under_last_products(consumer))
-            self.epilogue.finish(self.staged, WARP.index)
+            if not self.row_tiles or self.turns:
+                self.consume_tile(consumer)
+                return
+            with self.block() as working:
+                self.consume_tile(consumer)
+            with self.block() as idle:
+                self.add(
+                    k.Comment(
+                        "The group ends above this consumer, which leaves the tensor cores to the other."
+                    )
+                )
+                with self.each_step():
+                    self.invoke(h.WAIT, _STEP, on=self.ring)
+                    self.invoke(h.RELEASE, _STEP, on=self.ring)
+            self.add(k.If(compare(FIRST_ROW.index + self.top, "<", ragged.END), tuple(working), tuple(idle)))
+
+    def consume_tile(self, consumer: Index) -> None:
+        step = self.matmul
+        top = FIRST_ROW.index + self.top + WARP.index % h.WARPGROUP_WARPS * SLAB_ROWS
+        # The sums must leave registers for the operands that wait.
+        is_plain = len(self.direct) + len(self.gathered) == len(step.factors) and not step.left.scaling
+        free = 232 - 48 + 8 * bool(self.gathered) - sums_of_a_thread(self.settings, self.parts, step.dtype)
+        self.epilogue.begin(top, FIRST_COLUMN.index, free if is_plain else min(free, 16))
+        if self.turns:
+            self.invoke(h.WAIT, consumer, _ROUND.index // self.teams, on=self.turns)
+        method = self.sum_promoted if step.dtype.is_fp8 else self.sum_whole
+        (self.sum_parts if self.parts > 1 else method)(lambda: self.under_last_products(consumer))
+        self.epilogue.finish(self.staged, WARP.index)
 
     def under_last_products(self, consumer: Index) -> None:
         if self.turns:

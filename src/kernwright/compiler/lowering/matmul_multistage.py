@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from kernwright.compiler.ir import kernel as k
 from kernwright.compiler.ir.atoms import CP_ASYNC, LDMATRIX, LDMATRIX_TRANSPOSED, LOAD_HALVES, MmaAtom
-from kernwright.compiler.ir.index import ZERO, Axis, Index
+from kernwright.compiler.ir.index import ZERO, Axis, Index, product
 from kernwright.compiler.ir.scalar import Apply, Const, Load
 from kernwright.compiler.ir.tile_matmul import LOW_SCALE, TileMatmul
 from kernwright.compiler.ir.tiles import BLOCK, THREAD, Fragment, Place, Tile, Variable, all_of, compare, span
@@ -27,6 +27,7 @@ from kernwright.compiler.lowering.matmul import (
     stage_bytes,
 )
 from kernwright.compiler.lowering.matmul_epilogue import SLAB_ROWS, Epilogue, staging_bytes
+from kernwright.compiler.lowering.ragged import end_of
 from kernwright.dtypes import DType
 from kernwright.problem.model import Dims
 
@@ -63,7 +64,9 @@ class _Multistage(MatmulLowering):
         self.threads = settings.rows * settings.columns // (settings.own_rows * settings.own_columns)
         (height, width), warps = warp_tile(atom, settings), self.threads // atom.lanes
         self.own_width = width // len(step.rights)
-        self.count_tiles()
+        jobs = product(self.count_tiles())
+        if self.row_tiles:
+            self.add(k.If(compare(BLOCK, ">=", jobs), (k.Exit("function"),)))
         self.find_tile(BLOCK.index)
         self.define(self.lane, THREAD.index % atom.lanes)
         warp, in_a_row = (
@@ -78,10 +81,14 @@ class _Multistage(MatmulLowering):
         self.alloc(sums, _ZERO)
         small = self.alloc(replace(sums, name="small"), _ZERO) if self.parts > 1 else None
 
-        turn, stage = Variable("step", self.steps), Variable("stage", small=True)
+        own_steps = self.steps if self.has_ragged_sum else None
+        turn, stage = (
+            Variable("step") if own_steps else Variable("step", self.steps),
+            Variable("stage", small=True),
+        )
         with self.block() as produce:
             self.produce(stage, self.first_k + turn.index * DEPTH)
-        with self.inside(k.Pipeline(turn, stage, STAGES, tuple(produce))):
+        with self.inside(k.Pipeline(turn, stage, STAGES, tuple(produce), steps=own_steps)):
             if small:
                 self.add(k.Comment("Tensor cores round towards zero, so the large terms are added outside."))
                 large = self.alloc(replace(sums, name="large"), _ZERO)
@@ -105,7 +112,7 @@ class _Multistage(MatmulLowering):
     def produce(self, stage: Axis, first_k: Index) -> None:
         for side in self.sides:
             for number, factor in enumerate(side.factors):
-                if factor not in (*self.direct, *self.patches):
+                if factor not in (*self.direct, *self.gathered, *self.patches):
                     self.load_by_threads(side, number, stage, first_k, THREAD.index, self.threads, 4)
                     continue
                 with self.block() as in_chunks:
@@ -131,9 +138,11 @@ class _Multistage(MatmulLowering):
                 item.index * (Index.of(self.threads) // across) + THREAD.index // across,
             )
             column = self.define(Variable("own_column", small=True), THREAD.index % across * width)
-            self.define(axes[0], firsts[0] + row)
-            self.define(axes[1], firsts[1] + column)
-            inside = all_of(*(compare(axis, "<", axis.extent) for axis in axes))
+            if side.factors[number] in self.gathered:
+                has_row = self.clamped(axes[0], "row", firsts[0] + row)
+            else:
+                has_row = compare(self.define(axes[0], firsts[0] + row), "<", end_of(step, axes[0]))
+            inside = all_of(has_row, compare(self.define(axes[1], firsts[1] + column), "<", axes[1].extent))
             line, depth = side.stored(row, column)
             for part, load in enumerate(side.factors[number].parts):
                 assert isinstance(load, Load)

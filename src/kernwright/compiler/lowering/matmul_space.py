@@ -122,7 +122,7 @@ class TensorCoreSpace(GpuContractionSpace):
         # Boxes of a transposed operand are 64 lines wide.
         most_products = width // (64 if is_hopper else _NARROWEST)
         joining = Joining(dims, new_name, width, most_products, settings.splits == 1)
-        joined = with_epilogue(steps, self.step, joining)
+        joined = self.join(steps, joining)
         step = tile_matmul(joined, self.step.name)
         if settings.prologue:
             joined, step = self.inlined(joined, step)
@@ -133,6 +133,9 @@ class TensorCoreSpace(GpuContractionSpace):
             packed = packing.aligned() if self.atom.capability else step
         own = with_split_sum(packed, settings.splits, dims, new_name) if settings.splits > 1 else [packed]
         return [each for old in joined for each in ([*packing.steps, *own] if old is step else [old])]
+
+    def join(self, steps: Sequence[Step], joining: Joining) -> list[Step]:
+        return with_epilogue(steps, self.step, joining)
 
     def inlined(self, steps: Sequence[Step], step: TileMatmul) -> tuple[list[Step], TileMatmul]:
         return with_prologues(steps, step)
@@ -147,7 +150,7 @@ class TensorCoreSpace(GpuContractionSpace):
 
     @cached_property
     def joined(self) -> list[Step]:
-        return with_epilogue(self.steps, self.step, self.joining(lambda name: f"@{name}"))
+        return self.join(self.steps, self.joining(lambda name: f"@{name}"))
 
     @cached_property
     def fused(self) -> TileMatmul:

@@ -29,6 +29,7 @@ from kernwright.compiler.ir.tiles import (
     compare,
     invocation,
 )
+from kernwright.compiler.lowering import ragged
 from kernwright.compiler.lowering.builder import Builder
 from kernwright.compiler.lowering.contraction_space import ContractionSettings
 from kernwright.compiler.lowering.gpu import either, narrow_indices
@@ -64,7 +65,7 @@ class ThinSides:
 
 def thin_sides(step: TileMatmul, dims: Dims) -> ThinSides | None:
     """The longer side has the weights."""
-    is_left = step.m.extent.at(dims) > step.n.extent.at(dims) and len(step.rights) == 1
+    is_left = step.m.extent.at(dims) > step.n.extent.at(dims) and len(step.rights) == 1 and not step.groups
     weights, tokens = ((step.left,), step.rights[0]) if is_left else (step.rights, step.left)
     first = patch_of(step, weights[0], dims)
     if first is None:
@@ -112,8 +113,11 @@ class _Thin(Builder):
             Variable("token_tile", ceil_div(sides.token.extent, settings.rows)),
         )
         self.blocks = tuple(axis.extent for axis in (*step.batch, *tiles))
-        self.add(k.Unravel((*step.batch, *tiles), BLOCK.index))
         self.line_tile, self.first_token = tiles[0].index, tiles[1].index * settings.rows
+        if step.groups:
+            self.find_group(*tiles)
+        else:
+            self.add(k.Unravel((*step.batch, *tiles), BLOCK.index))
         self.define(_SET, THREAD.index % _LANES // _SHARING)
         self.define(_MEMBER, THREAD.index % _SHARING)
         dtype = step.sums_type
@@ -127,6 +131,17 @@ class _Thin(Builder):
             self.sum_patches(whole.index)
         self.sum_elements(whole.index * depth)
         self.finish()
+
+    def find_group(self, line_tile: Variable, token_tile: Variable) -> None:
+        height = Index.of(self.settings.rows)
+        self.blocks = ragged.most_tiles(self.matmul, height), line_tile.extent
+        tiles = ragged.RowTiles(self, self.matmul, height)
+        self.add(k.If(compare(BLOCK, ">=", tiles.count * line_tile.extent), (k.Exit("function"),)))
+        first, count = tiles.seek(BLOCK.index // line_tile.extent)
+        within = self.define(Variable("within"), BLOCK.index - first * line_tile.extent)
+        self.define(line_tile, within // count)
+        self.define(token_tile, within % count)
+        self.first_token += ragged.START.index
 
     def line_at(self, own: Index) -> Index:
         """Within the block, of a lane's own line."""
@@ -256,7 +271,9 @@ class _Thin(Builder):
             token, line = element.index // settings.columns, element.index % settings.columns
             self.define(sides.token, self.first_token + token)
             self.define(sides.lines, self.line_tile * settings.columns + line)
-            with self.when(all_of(*(compare(axis, "<", axis.extent) for axis in (step.m, step.n)))):
+            with self.when(
+                all_of(*(compare(axis, "<", ragged.end_of(step, axis)) for axis in (step.m, step.n)))
+            ):
                 totals = self.alloc(Tile("totals", dtype, (number.extent,)), Const(dtype, (), 0))
                 with self.unrolled(number, warp):
                     total = Apply(dtype, (totals.at(number), parts.at(warp, number, token, line)), "add")

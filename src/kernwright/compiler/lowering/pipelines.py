@@ -34,7 +34,7 @@ def _expanded(block: k.Block, functions: dict[k.Function, k.Function]) -> k.Bloc
 
 def _multistage(pipeline: k.Pipeline) -> k.Block:
     """One barrier a step: it shows that this stage is full, and that the one before it is free again."""
-    steps, stages, turn = pipeline.step.extent, pipeline.stages, Variable("turn")
+    steps, stages, turn = pipeline.steps or pipeline.step.extent, pipeline.stages, Variable("turn")
     is_asynchronous = any(
         isinstance(each, k.Copy) and each.via is CP_ASYNC for each in statements_in(pipeline.produce)
     )

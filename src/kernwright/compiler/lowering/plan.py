@@ -10,7 +10,7 @@ from functools import cached_property
 from kernwright.compiler.ir.attention import Attention
 from kernwright.compiler.ir.graph import Graph, Matmul
 from kernwright.compiler.ir.loop import Recurrence
-from kernwright.compiler.ir.steps import Contraction, RowKernel, Step
+from kernwright.compiler.ir.steps import Contraction, GroupedContraction, RowKernel, Step
 from kernwright.compiler.lowering.attention_space import (
     CpuAttentionSpace,
     GpuAttentionSpace,
@@ -28,6 +28,7 @@ from kernwright.compiler.lowering.contraction_space_gpu import GpuContractionSpa
 from kernwright.compiler.lowering.convolution_space import ConvolutionSpace
 from kernwright.compiler.lowering.cpu_space import CpuSpace
 from kernwright.compiler.lowering.gpu_space import GpuSettings, GpuSpace
+from kernwright.compiler.lowering.grouped_space import GroupedSpace, prepare_grouped
 from kernwright.compiler.lowering.knobs import Schedule, Space
 from kernwright.compiler.lowering.launches import share_launches
 from kernwright.compiler.lowering.matmul_space import TensorCoreSpace, tile_matmul
@@ -39,6 +40,7 @@ from kernwright.compiler.passes.attention.recognise import fuse_attention
 from kernwright.compiler.passes.channels_last import with_channels_last
 from kernwright.compiler.passes.chunks import chunk_recurrences
 from kernwright.compiler.passes.epilogues import Joining, with_epilogue
+from kernwright.compiler.passes.grouped import expand_grouped
 from kernwright.compiler.passes.memory_order import in_memory_order
 from kernwright.compiler.passes.narrowing import narrow_operands
 from kernwright.compiler.passes.operands import with_prologues
@@ -67,7 +69,9 @@ _MOST_STORED_SCORES = 1 << 30
 
 def baseline_program(graph: Graph) -> Program:
     def plain(each: Graph) -> Graph:
-        return split_long_reductions(expand_contractions(each), _LONGEST_BASELINE_LOOP, _BASELINE_PIECE)
+        return split_long_reductions(
+            expand_contractions(expand_grouped(each)), _LONGEST_BASELINE_LOOP, _BASELINE_PIECE
+        )
 
     return make_program(in_every_body(graph, plain), fused=False)
 
@@ -107,6 +111,8 @@ class Plan:
             if isinstance(hardware, Cpu):
                 return CpuContractionSpace(*common, hardware, self.program.steps, step)
             tf32 = allows_tf32(self.program.problem.precision, not isinstance(step.node, Matmul))
+            if isinstance(step, GroupedContraction):
+                return GroupedSpace(*common, hardware, tf32, self.program.steps, step)
             own = TensorCoreSpace if isinstance(step.node, Matmul) else ConvolutionSpace
             if own.serves(step.node, self.target):
                 quantized = QuantizedSpace(*common, hardware, tf32, self.program.steps, step)
@@ -198,6 +204,7 @@ def make_plan(graph: Graph, target: Target, libraries: Collection[str] = (), rew
         graph = chunk_recurrences(graph, _ENOUGH_STATE * target.hardware.multiprocessors)
 
     def prepared(each: Graph) -> Graph:
+        each = prepare_grouped(each, target, rewrites)
         each = in_memory_order(prepare_contractions(each, target, "cudnn" in libraries, rewrites))
         if isinstance(target.hardware, Cpu):
             return pad_before_scans(separate_windows(each, _DENSEST_VECTOR_STRIDE))
@@ -223,7 +230,10 @@ def _scores_worth_storing(graph: Graph, target: Target) -> int:
 def portable_plan(plan: Plan) -> Plan:
     """The same work with no instruction of the target's own: row kernels, and fused matmuls."""
     assert plan.graph
-    graph, dims = narrow_operands(plan.graph, (DType.I8,), rewrites=False), plan.graph.problem.dims
+    graph, dims = (
+        narrow_operands(expand_grouped(plan.graph), (DType.I8,), rewrites=False),
+        plan.graph.problem.dims,
+    )
     graph = expand_contractions(
         graph, lambda node: isinstance(node, Matmul) and is_memory_bound(node, [dims])
     )

@@ -15,7 +15,7 @@ from kernwright.compiler.lowering.contraction_space import BACK_ENDS, Contractio
 from kernwright.compiler.lowering.matmul import patches_of
 from kernwright.compiler.lowering.matmul_space import LATENCY, LAUNCH, TensorCoreSpace, tile_matmul
 from kernwright.compiler.lowering.matmul_thin import ThinSides, shared_bytes, thin_sides
-from kernwright.compiler.passes.epilogues import Joining, NewName, with_epilogue
+from kernwright.compiler.passes.epilogues import Joining, NewName
 from kernwright.compiler.passes.operands import is_quantized, with_prologues
 from kernwright.dtypes import DType
 
@@ -57,7 +57,7 @@ class QuantizedSpace(TensorCoreSpace):
     ) -> list[Step]:
         if settings.back_end != "thin":
             return super().generated(steps, settings, new_name)
-        joined = with_epilogue(steps, self.step, Joining(self.dims, new_name, settings.columns, 2, False))
+        joined = self.join(steps, Joining(self.dims, new_name, settings.columns, 2, False))
         return self.inlined(joined, tile_matmul(joined, self.step.name))[0]
 
     @cached_property

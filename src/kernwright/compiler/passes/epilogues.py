@@ -40,18 +40,21 @@ from kernwright.compiler.ir.scalar import (
     Rewriter,
     Sums,
     find,
+    lookups_in,
     walk,
 )
-from kernwright.compiler.ir.steps import Contraction, Operand, RowKernel, Step, Store
-from kernwright.compiler.ir.tile_matmul import Factor, Pick, TileMatmul
+from kernwright.compiler.ir.steps import Contraction, GroupedContraction, Operand, RowKernel, Step, Store
+from kernwright.compiler.ir.tile_matmul import Factor, Groups, Pick, TileMatmul
 from kernwright.compiler.ir.tiles import Variable
 from kernwright.compiler.passes.implicit_gemm import as_matmul
 from kernwright.compiler.passes.inline import constant
 from kernwright.compiler.passes.online_sums import with_online_sums
+from kernwright.compiler.passes.unpacking import specialised_at
 from kernwright.dtypes import DType
 from kernwright.problem.model import Dims
 
 NewName = Callable[[str], str]
+_MOST_PARTS = 4
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ def with_epilogue(steps: Sequence[Step], matmul: Contraction, joining: Joining) 
     between = list(takewhile(partial(_is_independent, matmul), steps[at + 1 :]))
     later = steps[at + 1 + len(between) :]
     # Rows and columns change places where the readers walk the result that way.
-    orders = (False, True) if isinstance(matmul.node, Matmul) else (False,)
+    is_plain = isinstance(matmul.node, Matmul) and not isinstance(matmul, GroupedContraction)
+    orders = (False, True) if is_plain else (False,)
     ways = [_Epilogue(matmul, list(between), later, joining, is_transposed) for is_transposed in orders]
     return [*steps[:at], *max(ways, key=lambda way: way.joined).steps]
 
@@ -122,6 +126,8 @@ class _Epilogue:
     ) -> None:
         self.matmul, self.before, self.joining, self.is_transposed = matmul, before, joining, is_transposed
         self.result, self.shape, self.joined = matmul.result, matmul.node.shape, 0
+        if isinstance(matmul, GroupedContraction) and matmul.has_ragged_rows:
+            self.shape = self.shape[1:]
         self.after: list[Step] = []
         self.own: tuple[Axis, ...]
         if isinstance(matmul.node, Matmul):
@@ -141,10 +147,14 @@ class _Epilogue:
                 is_wanted = any(self.result in each.reads for each in self.after)
                 self.after += later[place + 1 :]
                 break
-        if is_wanted or not self.step.all_stores:
+        if (is_wanted and not self.is_stored) or not self.step.all_stores:
             own = Store(self.result, self.offset, self.sums(0))
             self.step = replace(self.step, stores=(own, *self.step.stores))
             self.joined -= is_transposed  # Its rows would be stored element by element.
+
+    @property
+    def is_stored(self) -> bool:
+        return self.own[-1].extent != self.shape[-1] and self.result in self.step.writes
 
     @property
     def steps(self) -> list[Step]:
@@ -153,9 +163,9 @@ class _Epilogue:
     def bare(self, columns: Index) -> TileMatmul:
         """Sets `own`: the axes of the result, in the order of its memory."""
         matmul, names = self.matmul, "nm" if self.is_transposed else "mn"
-        batch = tuple(Variable("batch", size) for size in self.shape[:-2])
+        batch = tuple(Variable("batch", size) for size in matmul.node.shape[:-2])
         row, column = Variable(names[0], self.shape[-2]), Variable(names[1], columns)
-        self.own = (*batch, row, column)
+        self.own = (*batch, row, column)[-len(self.shape) :]
         k = Variable("k", matmul.left.shape[-1])
         left, right = _factor(matmul.left, batch, (row, k), k), _factor(matmul.right, batch, (k, column), k)
         if isinstance(matmul.node, BlockScaled):
@@ -164,7 +174,11 @@ class _Epilogue:
             right = _with_scale(right, matmul.scales[1], batch, block, column.index // across)
         m, n, left, right = (column, row, right, left) if self.is_transposed else (row, column, left, right)
         dtype = matmul.node.operand_type
-        return TileMatmul(batch, m, n, k, dtype, left, (right,), name=matmul.name, lines=matmul.lines)
+        step = TileMatmul(batch, m, n, k, dtype, left, (right,), name=matmul.name, lines=matmul.lines)
+        if not isinstance(matmul, GroupedContraction):
+            return step
+        ends = Load(DType.I32, (), matmul.ends.buffer, matmul.ends.start + batch[0].index)
+        return replace(step, groups=Groups(ends, matmul.has_ragged_rows))
 
     @property
     def offset(self) -> Index:
@@ -177,9 +191,31 @@ class _Epilogue:
     def loads_in(self, reader: RowKernel) -> list[Load]:
         return [load for load in reader.loads if load.buffer == self.result]
 
+    def by_parts(self, reader: RowKernel) -> RowKernel:
+        """One that concatenates several functions of each sum, as a kernel with a store for each."""
+        count = (
+            None
+            if reader.columns or not reader.rows
+            else exact_quotient(reader.row_count, product(self.shape))
+        )
+        if (
+            not count
+            or not 1 < (count.constant or 0) <= _MOST_PARTS
+            or reader.rows[-1].extent != count * self.shape[-1]
+        ):
+            return reader
+        last, own = reader.rows[-1], Axis(reader.rows[-1].name, self.shape[-1])
+        places = [{last: own.index + part * own.extent} for part in range(count.constant_term)]
+        stores = (
+            replace(store, offset=store.offset.substitute(at), value=specialised_at(store.value, at))
+            for at in places
+            for store in reader.stores
+        )
+        return replace(reader, rows=(*reader.rows[:-1], own), stores=tuple(stores))
+
     def joined_by(self, reader: RowKernel, later: Sequence[Step]) -> list[Step] | None:
         """What is left of the reader, if it has joined."""
-        is_sliced = self.own[-1].extent != self.shape[-1]
+        is_sliced, reader = self.own[-1].extent != self.shape[-1], self.by_parts(reader)
         if any(load.conditions for load in self.loads_in(reader)) or reader.scans or is_sliced:
             return None
         state = self.step, self.own, list(self.before)
@@ -211,6 +247,8 @@ class _Epilogue:
         divisions = (
             a for e in expressions for index in e.indices for a in index.atoms() if isinstance(a, Binary)
         )
+        # Rows that an index picks, such as an expert's bias, come from the cache.
+        large = [o for o in large if not (o.stride(n) == 2 and lookups_in([o]))]
         return (
             all(offset.stride(n) in (1, -1) for offset in large)
             and all(n not in atom.axes or atom.op == "min" or atom.right.constant for atom in divisions)
@@ -225,8 +263,7 @@ class _Epilogue:
             return None
         is_sliced = columns != self.shape[-1]
         if is_sliced:
-            is_taken = self.joined or self.is_wanted(self.result, reader, later)
-            if is_taken or self.is_transposed or self.joining.most_products < 2:
+            if self.joined or self.is_transposed or self.joining.most_products < 2:
                 return None
             self.step = self.bare(columns)
         moved = _laid_over(reader.rows, first.offset, self.own, self.joining.dims)
@@ -239,6 +276,12 @@ class _Epilogue:
             if len(rights) < len(loads) or len(rights) > min(self.joining.most_products, 2):
                 return None
             self.step = replace(self.step, rights=tuple(rights))
+            if self.is_wanted(self.result, reader, later):
+                halves = {self.offset, self.offset + columns} if 2 * columns == self.shape[-1] else None
+                if {load.offset for load in loads} != halves or self.result in reader.writes:
+                    return None
+                kept = (Store(self.result, load.offset, self.sums(n)) for n, load in enumerate(loads))
+                self.step = replace(self.step, stores=tuple(kept))
         elif any(load.offset != self.offset for load in loads):
             return None
         elif not self.joined and self.joining.most_products > 1 and (twin := self.take_twin(reader, later)):
@@ -269,13 +312,16 @@ class _Epilogue:
         for place, other in enumerate(self.before):
             if not isinstance(other, Contraction) or not isinstance(other.node, Matmul):
                 continue
-            if (other.node.shape, other.result.dtype) != (self.shape, self.result.dtype) or other.scales:
+            if (other.node.shape, other.result.dtype) != (
+                self.matmul.node.shape,
+                self.result.dtype,
+            ) or other.scales:
                 continue
             loads = [load for load in reader.loads if load.buffer == other.result]
             twin = _Epilogue(other, [], (), self.joining, self.is_transposed).step
             if (
                 [(load.offset, load.conditions) for load in loads] == [(self.offset, ())]
-                and (twin.left, twin.k) == (self.step.left, self.step.k)
+                and (twin.left, twin.k, twin.groups) == (self.step.left, self.step.k, self.step.groups)
                 and twin.rights[0].is_k_major == self.step.rights[0].is_k_major
                 and all(_is_independent(other, step) for step in self.before[place + 1 :])
                 and not self.is_wanted(other.result, reader, later)
@@ -384,7 +430,7 @@ class _Epilogue:
     ) -> Expr:
         """Stores each tile's part of a reduction, and gives the reduction of those parts."""
         assert self.step.tile
-        axes = (self.step.tile, *self.step.batch, self.step.m)
+        axes = (self.step.tile, *(axis for axis in self.step.batch if axis in self.own), self.step.m)
         shape = [axis.extent for axis in axes]
         offset = flatten([axis.index for axis in axes], shape)
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from kernwright.compiler.ir.loop import Recurrence
-from kernwright.compiler.ir.scalar import Apply, Const, Expr, Rewriter
-from kernwright.compiler.ir.steps import RowKernel, Step
+from kernwright.compiler.ir.scalar import Apply, Buffer, Const, Expr, Reduction, Rewriter
+from kernwright.compiler.ir.steps import GroupedContraction, RowKernel, Step
 from kernwright.compiler.ir.tile_matmul import TileMatmul
 from kernwright.dtypes import DType
 
@@ -21,7 +21,9 @@ _SMOOTH |= {"log", "sqrt", "rsqrt", "tanh", "where", "float16", "bfloat16"}
 
 def fast_functions(steps: Collection[Step]) -> frozenset[str]:
     """A function is approximated in every kernel or in none, since two of them may compute one value."""
-    exact = [kernel for kernel in steps if isinstance(kernel, RowKernel) and not _tolerates(kernel)]
+    rounded = {s.result for s in steps if isinstance(s, GroupedContraction) and s.result.dtype.is_half}
+    kernels = (kernel for kernel in steps if isinstance(kernel, RowKernel))
+    exact = [kernel for kernel in kernels if not (_tolerates(kernel) or _follows_halves(kernel, rounded))]
     exact += [step.kernel for step in steps if isinstance(step, Recurrence)]
     return _APPROXIMATED - {e.op for kernel in exact for e in kernel.expressions if isinstance(e, Apply)}
 
@@ -62,6 +64,19 @@ def _range(expr: Expr, depth: int) -> tuple[float, float]:
         if expr.op in ("add", "mul") and min(lows) >= 0:
             return (sum(lows), sum(highs)) if expr.op == "add" else (math.prod(lows), math.prod(highs))
     return -math.inf, math.inf
+
+
+def _follows_halves(kernel: RowKernel, rounded: set[Buffer]) -> bool:
+    """Whether it smoothly makes halves or sums of what a matmul has rounded. It may compute indices too."""
+    floats = (e for e in kernel.expressions if isinstance(e, Apply) and e.args[-1].dtype.is_float)
+    return (
+        not rounded.isdisjoint(kernel.reads)
+        and all(
+            s.buffer.dtype.is_half or (isinstance(s.value, Reduction) and s.value.kind == "sum")
+            for s in kernel.stores
+        )
+        and all(e.op in _SMOOTH and e.dtype is DType.F32 for e in floats)
+    )
 
 
 def _tolerates(kernel: RowKernel) -> bool:

@@ -14,10 +14,10 @@ from graphlib import TopologicalSorter
 from kernwright.compiler.ir import build as g
 from kernwright.compiler.ir.attention import Attend, Statistic
 from kernwright.compiler.ir.graph import (
-    Convolution,
+    Contract,
     Graph,
+    Grouping,
     Input,
-    Matmul,
     Node,
     Reduce,
     Scan,
@@ -202,7 +202,7 @@ class Group:
 def _is_fusable(node: Node) -> bool:
     if isinstance(node, Scatter):
         return node.is_slice
-    return not isinstance(node, Matmul | Convolution | Sort | Attend | Statistic | Loop | Outcome)
+    return not isinstance(node, Contract | Sort | Grouping | Attend | Statistic | Loop | Outcome)
 
 
 def stored_inputs(graph: Graph, buffers: Mapping[Node, Buffer]) -> dict[Node, tuple[Node, ...]]:

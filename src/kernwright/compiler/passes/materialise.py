@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from kernwright.compiler.ir.attention import Attend, Statistic
 from kernwright.compiler.ir.graph import (
     ByteDots,
-    Convolution,
+    Contract,
     Graph,
+    Grouped,
+    Grouping,
     Input,
     Kept,
     Map,
@@ -66,10 +68,12 @@ def without_reshapes(node: Node) -> Node:
 
 def operand_source(consumer: Node, operand: Node, dims: dict[str, int]) -> Node:
     """The node that must be in memory for a contraction or a sort to read this operand."""
-    found = strided_source(operand) if isinstance(consumer, Matmul) else None
+    found = strided_source(operand) if isinstance(consumer, Matmul | Grouped) else None
     if found is None:
         return without_reshapes(operand)
     source, _, strides = found
+    if operand.rank == 1:
+        return source if operand.size == 1 or strides[0] == 1 else operand
     (rows, columns), (row_stride, column_stride) = operand.shape[-2:], strides[-2:]
     # What BLAS takes: one dim dense, and the other stepping over it.
     by_rows = (columns == 1 or column_stride == 1) and (rows == 1 or row_stride.at(dims) >= columns.at(dims))
@@ -107,7 +111,7 @@ def stored_nodes(graph: Graph, results: Iterable[Node], fused: bool, repeats: bo
     for node in graph.nodes:
         for source in dict.fromkeys(node.inputs):
             readers[source].append(node)
-        if isinstance(node, Input | Table | Kept | Scan | Scatter | Sort | Matmul | Convolution | Outcome):
+        if isinstance(node, Input | Table | Kept | Scan | Scatter | Sort | Grouping | Contract | Outcome):
             stored.add(node)
         if isinstance(node, ByteDots):
             stored.update(first.inputs[0] for first in node.inputs)
@@ -118,7 +122,7 @@ def stored_nodes(graph: Graph, results: Iterable[Node], fused: bool, repeats: bo
             stored.update([node, *(source for name, source in given if name not in node.body.outputs)])
         if isinstance(node, Reduce) and not (fused and node.window):
             stored.add(node)
-        if isinstance(node, Sort | Matmul | Convolution):
+        if isinstance(node, Sort | Grouping | Contract):
             stored.update(operand_source(node, operand, dims) for operand in node.inputs)
 
     # Windows inside windows would multiply their taps.
@@ -134,7 +138,10 @@ def stored_nodes(graph: Graph, results: Iterable[Node], fused: bool, repeats: bo
     reuse: Counter[Node] = Counter()
     for node in reversed(graph.nodes):
         if isinstance(node, View):
-            reads = max(node.size.at(dims), 0 if node in stored else reuse[node])
+            reads = max(
+                (node.inputs[0] if _only_pads(node) else node).size.at(dims),
+                0 if node in stored else reuse[node],
+            )
             reuse[node.inputs[0]] = max(reuse[node.inputs[0]], reads)
 
     # What is still needed of a tensor that a scatter changes is set aside, so that it can change in place.
@@ -186,6 +193,15 @@ def stored_nodes(graph: Graph, results: Iterable[Node], fused: bool, repeats: bo
         if is_large or is_repeated or is_shared or is_layer:
             stored.add(node)
     return stored
+
+
+def _only_pads(view: View) -> bool:
+    """Then it reads each element once at most, as a part of a concatenation does."""
+    own = places(view.shape)
+    is_shift = len(own) == len(view.coordinates) and not any(
+        (at - place).axes for at, place in zip(view.coordinates, own, strict=True)
+    )
+    return bool(view.conditions) and is_shift
 
 
 def is_updated(node: Node, graph: Graph) -> bool:

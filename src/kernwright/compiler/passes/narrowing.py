@@ -11,7 +11,9 @@ from kernwright.compiler.ir.graph import (
     SCALED_DEPTH,
     BlockScaled,
     Graph,
+    Grouped,
     Input,
+    Kept,
     Map,
     Matmul,
     Node,
@@ -92,7 +94,7 @@ def group_sizes(nodes: Iterable[Node], dim_sets: Sequence[Dims]) -> Iterator[Ind
     """The sizes that say how many quantized weights share a scale, where they are not constants yet."""
     for node in nodes:
         sizes: list[Index] = []
-        if isinstance(node, Matmul):
+        if isinstance(node, Matmul | Grouped):
             sizes = [size for each in node.inputs if holds_codes(each) for size in _divisors(each)]
         elif isinstance(node, Reduce) and node.kind == "sum" and _multiplies_codes(node.inputs[0]):
             sizes = [
@@ -212,5 +214,33 @@ def scale_blocks(graph: Graph, rewrites: bool) -> Graph:
         return g.cast(
             BlockScaled(node.shape, DType.F32, (a.codes, b.codes, *scales), (1, across)), node.dtype
         )
+
+    return _noted(rewrite(graph, change), rounded)
+
+
+def _kept_before_gather(codes: Node) -> Node:
+    """Each code is then made once, and not once for each row that reads it."""
+    if not isinstance(codes, View) or not codes.lookups or isinstance(source := codes.inputs[0], Input):
+        return codes
+    return replace(codes, inputs=(Kept(source.shape, source.dtype, (source,), "cast"), *codes.inputs[1:]))
+
+
+def scale_grouped_blocks(graph: Graph) -> Graph:
+    """As `scale_blocks`, for matmuls over groups of rows. It is always a rewrite."""
+    fine, rounded = _read_finely(graph), list[Node]()
+
+    def change(old: Node, node: Node) -> Node:
+        if not isinstance(node, Grouped) or not node.has_ragged_rows or old in fine:
+            return node
+        a, b = map(as_scaled, node.inputs[:2])
+        if not (a and b and a.scale and b.scale and a.codes.dtype is b.codes.dtype and a.codes.dtype.is_fp8):
+            return node
+        if not (_is_shared(a.scale, -1, SCALED_DEPTH) and _is_shared(b.scale, -2, SCALED_DEPTH)):
+            return node
+        rounded.append(node)
+        across = SCALED_DEPTH if _is_shared(b.scale, -1, SCALED_DEPTH) else 1
+        scales = _sampled(a.scale, (1, SCALED_DEPTH)), _sampled(b.scale, (SCALED_DEPTH, across))
+        inputs = (_kept_before_gather(a.codes), b.codes, node.inputs[2], *scales)
+        return g.cast(Grouped(node.shape, DType.F32, inputs, (1, across)), node.dtype)
 
     return _noted(rewrite(graph, change), rounded)

@@ -19,6 +19,7 @@ from kernwright.compiler.ir.scalar import (
     Rewriter,
     Sums,
     find,
+    lookups_in,
 )
 from kernwright.compiler.ir.steps import RowKernel, Step, Store
 from kernwright.compiler.ir.tile_matmul import LOW_SCALE, Factor, Scaling, TileMatmul, strided
@@ -62,6 +63,19 @@ def is_direct(step: TileMatmul, factor: Factor, dims: Dims) -> bool:
     )
 
 
+def gather_alignment(step: TileMatmul, factor: Factor, dims: Dims) -> list[Index] | None:
+    """As `alignment_of`, for a factor whose rows of memory are looked up. None unless they are aligned."""
+    (load, *others), dense = factor.parts, step.k if factor.is_k_major else step.line_of(factor)
+    if others or not isinstance(load, Load) or load.conditions or not lookups_in(load.indices):
+        return None
+    is_served = load.buffer.dtype is step.dtype and (
+        step.dtype.is_half or (step.dtype.size == 1 and factor.is_k_major)
+    )
+    sizes = [dense.extent, *(load.offset - dense.index).by_axes().values()]
+    is_aligned = all(size.at(dims) * step.dtype.size % CHUNK_BYTES == 0 for size in sizes)
+    return sizes if is_served and is_aligned and load.offset.stride(dense) == 1 else None
+
+
 def is_quantized(step: TileMatmul, factor: Factor) -> bool:
     """Whether it is computed from codes: integers or fp8, of another type than tensor cores are given."""
     loads, axes = find(Load, factor.parts), {step.line_of(factor), step.k}
@@ -82,7 +96,14 @@ def _producer(steps: Sequence[Step], step: TileMatmul, factor: Factor) -> RowKer
         for expr in (*step.prologue, *step.epilogue)
         if isinstance(expr, Load) and expr.buffer == load.buffer
     ]
-    if len(users) != 2 or uses != [load] or not isinstance(producer, RowKernel):
+    # Two slices of one operand are two factors.
+    operands = {part for each in step.factors for part in each.parts}
+    if (
+        len(users) != 2
+        or not operands.issuperset(uses)
+        or set(uses) & set(step.epilogue)
+        or not isinstance(producer, RowKernel)
+    ):
         return None
     shape = [axis.extent for axis in producer.rows]
     is_dense = [store.offset for store in producer.stores] == [
@@ -117,7 +138,8 @@ def with_prologues(
     }
     lines = dict.fromkeys(line for each in (*producers.values(), step) for line in each.lines)
     changed = replace(step.with_factors(inlined), lines=tuple(lines))
-    kept = (each for each in steps if not any(each is producer for producer in producers.values()))
+    unread = [each for each in producers.values() if each.writes[0] not in changed.reads]
+    kept = (each for each in steps if not any(each is producer for producer in unread))
     return [changed if each is step else each for each in kept], changed
 
 
@@ -151,6 +173,8 @@ class Packing:
         return step.with_factors(packed)
 
     def _major(self, factor: Factor) -> bool:
+        if self.step.ragged == self.step.k:
+            return False  # A group may start anywhere, and so not at a whole chunk.
         matrix = strided(factor.parts[0], (*self.step.axes, self.step.k))
         is_along_lines = matrix is None or matrix.strides.get(self.step.line_of(factor)) == 1
         return factor.is_k_major or not is_along_lines or not self.step.dtype.is_half

@@ -11,9 +11,12 @@ from kernwright.compiler.ir.attention import Attend, Attention, Statistic
 from kernwright.compiler.ir.graph import (
     TRANSCENDENTAL,
     Alias,
+    BlockScaled,
     Contract,
     Convolution,
     Graph,
+    Grouped,
+    Grouping,
     Input,
     Map,
     Matmul,
@@ -26,10 +29,18 @@ from kernwright.compiler.ir.graph import (
     View,
     places,
 )
-from kernwright.compiler.ir.index import ZERO, product
+from kernwright.compiler.ir.index import ONE, ZERO, product
 from kernwright.compiler.ir.loop import Boundary, Loop, Outcome, Recurrence, Repeat, laid_out
 from kernwright.compiler.ir.scalar import Apply, Buffer, Failure, Fold, Prefix, Reduction
-from kernwright.compiler.ir.steps import Contraction, Operand, RowKernel, Sorting, Step
+from kernwright.compiler.ir.steps import (
+    Contraction,
+    CountingSort,
+    GroupedContraction,
+    Operand,
+    RowKernel,
+    Sorting,
+    Step,
+)
 from kernwright.compiler.ir.varying import varying_in
 from kernwright.compiler.passes import fuse
 from kernwright.compiler.passes.attention.steps import attention_step, with_epilogues
@@ -210,6 +221,8 @@ def _role(node: Node) -> str:
 
 def _step_name(step: Step) -> str:
     """What the step does, such as `max_exp_sum`, and never the name of a library function."""
+    if isinstance(step, GroupedContraction):
+        return "run_grouped_matmul"
     if isinstance(step, Contraction):
         return f"run_{type(step.node).__name__.lower()}"
     if isinstance(step, Boundary | Recurrence):
@@ -238,7 +251,7 @@ def _steps(
     def operand(tensor: Node) -> Operand:
         source = operand_source(node, tensor, dict(dims))
         # A tensor that is stored itself is read from its own buffer, where it is contiguous.
-        own = tensor in buffers or not isinstance(node, Matmul) or source is tensor
+        own = tensor in buffers or not isinstance(node, Matmul | Grouped) or source is tensor
         found = strided_source(Input(tensor.shape, tensor.dtype, (), "") if own else tensor)
         assert found is not None
         return Operand(buffers[tensor if tensor in buffers else source], found[1], tensor.shape, found[2])
@@ -246,6 +259,13 @@ def _steps(
     if isinstance(node, Matmul | Convolution):
         left, right, *scales = map(operand, node.inputs)
         yield Contraction(node, left, right, buffers[node], tuple(scales), name="", lines=lines)
+    elif isinstance(node, Grouped):
+        yield replace(_over_groups(node, list(map(operand, node.inputs)), buffers[node]), lines=lines)
+    elif isinstance(node, Grouping):
+        keys = operand(node.inputs[0])
+        yield CountingSort(
+            keys.buffer, buffers[node], ONE, keys.shape[0], node.count, False, name="", lines=lines
+        )
     elif isinstance(node, Attend | Statistic | Outcome):
         yield from [attention_step(node, buffers, lines)] if isinstance(node, Attend) else ()
     elif isinstance(node, Sort):
@@ -267,6 +287,24 @@ def _steps(
         yield fuse.fused_kernel(members, [member for member in members if member in needed], buffers)
     else:
         yield fuse.plain_kernel(node, buffers[node], buffers)
+
+
+def _over_groups(node: Grouped, operands: list[Operand], result: Buffer) -> GroupedContraction:
+    """Every group gets the whole of an operand that they divide."""
+    ends = operands.pop(2)
+    operands = [
+        replace(each, shape=(*ends.shape, *each.shape), strides=(ZERO, *each.strides))
+        if len(each.shape) == 2
+        else each
+        for each in operands
+    ]
+    inputs = tuple(Input(each.shape, each.buffer.dtype, (), "") for each in operands)
+    batch = (*ends.shape, *node.shape[-2:]), node.dtype, inputs
+    matmul = BlockScaled(*batch, node.lines, line=node.line) if node.lines else Matmul(*batch, line=node.line)
+    left, right, *scales = operands
+    return GroupedContraction(
+        matmul, left, right, result, tuple(scales), name="", ends=ends, has_ragged_rows=node.has_ragged_rows
+    )
 
 
 def _changes(graph: Graph) -> Iterator[tuple[Node, Node]]:

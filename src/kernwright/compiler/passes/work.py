@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from kernwright.compiler.ir.graph import (
     Convolution,
     Graph,
+    Grouped,
     Input,
     Map,
     Matmul,
@@ -70,7 +71,12 @@ def cost(graph: Graph, dims: Dims) -> Cost:
             elif isinstance(node, Scatter) and place == 0:
                 part = touched[node] + (node.values.size.at(dims) if node.combine else 0)
             touched[source] = min(whole, touched[source] + part)
-    contractions = {n: contraction_flops(n, dims) for n in graph.nodes if isinstance(n, Matmul | Convolution)}
+    contractions: dict[Node, int] = {
+        n: contraction_flops(n, dims) for n in graph.nodes if isinstance(n, Matmul | Convolution)
+    }
+    contractions |= {
+        n: 2 * (n.inputs[0].size * n.shape[-1]).at(dims) for n in graph.nodes if isinstance(n, Grouped)
+    }
     arithmetic = [
         n for n in graph.nodes if isinstance(n, Reduce | Scan) or (isinstance(n, Map) and n.op != "cast")
     ]

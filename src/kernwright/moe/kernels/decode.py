@@ -9,8 +9,9 @@ from kernwright.moe.kernels.launch import ASSERTING, Launches, cdiv, kernel, pow
 from kernwright.moe.kernels.products import weight_arguments
 from kernwright.moe.kernels.rows import activation_arguments, add_combine
 from kernwright.moe.kernels.sort import choices
-from kernwright.moe.layer import Layer, Projection
+from kernwright.moe.layer import Layer
 from kernwright.moe.settings import Settings, Tile
+from kernwright.moe.weights import Projection
 
 
 def add_decode(plan: Launches, layer: Layer, x: torch.Tensor, settings: Settings) -> None:

@@ -7,12 +7,13 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kernwright.moe.activation import Activation
 from kernwright.moe.kernels.grouped import grouped_product
 from kernwright.moe.kernels.launch import Launches, cdiv
 from kernwright.moe.kernels.rows import Rows, activation_arguments
 from kernwright.moe.kernels.sort import Sorted
-from kernwright.moe.layer import Activation, Projection
 from kernwright.moe.settings import SCALE_BLOCK, Settings, Tile
+from kernwright.moe.weights import Projection
 
 _HALVED_FROM = 128
 

@@ -6,10 +6,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from kernwright.moe.activation import Activation
 from kernwright.moe.kernels.common import activate_block, await_inputs, weight_rows
 from kernwright.moe.kernels.launch import Launches, cdiv, kernel, power_of_two
 from kernwright.moe.kernels.sort import Sorted
-from kernwright.moe.layer import Activation
 from kernwright.moe.settings import SCALE_BLOCK
 
 _WIDTH = 1024

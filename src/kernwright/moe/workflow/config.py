@@ -1,35 +1,31 @@
-"""Read a layer's geometry from a model's config.json, as transformers writes it."""
+"""Read a layer's geometry from a model's config.json. Nothing is guessed from the names of its keys."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from kernwright.errors import BadInput
 from kernwright.files import read_json
-from kernwright.moe.workflow.records import ModelGeometry, Router
+from kernwright.moe.settings import EXPERT_COUNT_KEYS
+from kernwright.moe.workflow.quantization import Section, quantized_format
+from kernwright.moe.workflow.records import OWN_ACTIVATION, ModelGeometry, Router, flag
 
-Section = Mapping[str, Any]
-
-# In order of preference: where `moe_intermediate_size` exists, `intermediate_size` is the dense layers'.
-SIZE_KEYS = {
-    "hidden": ("hidden_size",),
-    "intermediate": ("moe_intermediate_size", "intermediate_size"),
-    "experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
-    "top_k": ("num_experts_per_tok", "experts_per_token", "moe_k", "moe_topk", "top_k_experts"),
-}
-_SHARED_COUNT_KEYS = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
-_SHARED_WIDTH_KEYS = ("shared_expert_intermediate_size", "shared_intermediate_size")
+SIZES = ("hidden", "intermediate", "experts", "top_k")
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "relu": "relu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
+    **{name: name for name in ("silu", "relu", "gelu", "relu2")},
+    **{"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"},
 }
+# The families that are read with no import of transformers, and their key for an expert's width.
+# A test holds each against what transformers builds.
+_FAMILIES = {
+    **dict.fromkeys(("mixtral", "olmoe", "gpt_oss"), "intermediate_size"),
+    **dict.fromkeys(("qwen3_moe", "deepseek_v2", "deepseek_v3"), "moe_intermediate_size"),
+}
+_ARCHITECTURES = {"DeepseekV2ForCausalLM": "deepseek_v2", "DeepseekV3ForCausalLM": "deepseek_v3"}
 
 
 class ModelConfig:
@@ -41,43 +37,75 @@ class ModelConfig:
         if not isinstance(document, dict):
             raise BadInput(f"{self.path} is not a model's configuration.", "Name its config.json.")
         self._outer: Section = document
-        with_experts = (section for section in _sections(document) if _key(section, SIZE_KEYS["experts"]))
+        with_experts = (section for section in _sections(document) if _key(section, EXPERT_COUNT_KEYS))
         self._layer: Section = next(with_experts, document)
         self.notes: list[str] = []
 
-    def geometry(self, given: Mapping[str, int], reads_dtype: bool = True) -> ModelGeometry:
-        """`given` sizes stand in for the file's."""
-        names = ("experts", "top_k", "hidden", "intermediate")
-        sizes = {name: given.get(name) or self._size(name) for name in names}
-        family = str(self._layer.get("model_type") or self._outer.get("model_type") or "")
-        dtype, scale_format = self._number_format() if reads_dtype else ("bf16", "none")
-        shared = self._count(_SHARED_WIDTH_KEYS) or self._count(_SHARED_COUNT_KEYS) * sizes["intermediate"]
-        return ModelGeometry(
-            sizes["hidden"],
-            sizes["intermediate"],
-            sizes["experts"],
-            sizes["top_k"],
-            local_experts=sizes["experts"],
-            dtype=dtype,
-            scale_format=scale_format,
-            model=family,
-            activation="clamped_swiglu" if family == "gpt_oss" else self._activation(),
-            has_biases=family == "gpt_oss",
-            is_transposed=family == "gpt_oss",
-            shared_intermediate=shared,
-            router=self._router(family),
-        )
+    def geometry(self, given: Mapping[str, Any], reads_dtype: bool = True) -> ModelGeometry:
+        """The `given` fields stand in for the file's."""
+        model, why = str(self._layer.get("model_type") or self._outer.get("model_type") or ""), ""
+        named = (name for name in _ARCHITECTURES if self._layer.get("architectures") == [name])
+        if (family := _ARCHITECTURES.get(next(named, ""), model)) in _FAMILIES:
+            fields = self._known(family, given)
+        else:
+            fields, why = self._asked()
+        experts = fields.pop("path", "layers.0.mlp.experts")
+        fields = {**given, **fields, **{name: value for name, value in given.items() if name != "router"}}
+        if missing := [flag(name) for name in (*SIZES, "activation", "router") if name not in fields]:
+            has_experts = _key(self._layer, EXPERT_COUNT_KEYS) or "experts" in fields
+            cause = (
+                "does not determine its MoE layer"
+                if has_experts
+                else "seems to describe no mixture of experts"
+            )
+            flags = " ".join(missing).replace("--router", "--scoring")
+            raise BadInput(f"{self.path} {cause}{why}.", f"Check the file, or add {flags}.")
+        if fields["activation"] == OWN_ACTIVATION:
+            self.notes.append("The model's activation is its own. Where one is run, SiLU stands in for it.")
+        fields |= self._number_format(experts) if reads_dtype else {}
+        return ModelGeometry(**fields, local_experts=fields["experts"], model=model)
 
-    def _size(self, name: str) -> int:
-        if size := self._count(SIZE_KEYS[name]):
-            return size
-        dense = ", so it describes no mixture of experts" if name == "experts" else ""
-        raise BadInput(
-            f"{self.path} gives no {' or '.join(SIZE_KEYS[name])}{dense}.",
-            f"Check the file, or add --{name.replace('_', '-')}.",
-        )
+    def _asked(self) -> tuple[dict[str, Any], str]:
+        from kernwright.moe.workflow.models import Unknown, layer_of
 
-    def _count(self, keys: tuple[str, ...]) -> int:
+        reason = None
+        for section in (self._layer, self._outer)[: 1 + (self._layer is not self._outer)]:
+            try:
+                return layer_of(section), ""
+            except Unknown as unknown:
+                reason = reason or unknown
+        return {}, f": {reason}"
+
+    def _known(self, family: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        keys = (
+            ("hidden_size",),
+            (_FAMILIES[family],),
+            EXPERT_COUNT_KEYS,
+            ("num_experts_per_tok", "experts_per_token"),
+        )
+        counts = {name: given.get(name) or self._count(*each) for name, each in zip(SIZES, keys, strict=True)}
+        fields: dict[str, Any] = {name: count for name, count in counts.items() if count}
+        layer, is_v3 = self._layer, family == "deepseek_v3"
+        if family == "gpt_oss":
+            layout = {"activation": "clamped_swiglu", "has_biases": True, "is_transposed": True}
+            return fields | layout | {"router": Router()}
+        fields["activation"] = _ACTIVATIONS.get(str(layer.get("hidden_act") or "silu"), OWN_ACTIVATION)
+        if not family.startswith("deepseek"):
+            return fields | {
+                "router": Router(normalises=family == "mixtral" or bool(layer.get("norm_topk_prob")))
+            }
+        is_grouped = is_v3 or layer.get("topk_method", "greedy") != "greedy"
+        groups = (self._count("n_group") if is_grouped else 1) or 1
+        top_groups = min(self._count("topk_group") or groups, groups)
+        normalises = is_v3 and bool(layer.get("norm_topk_prob", True))
+        if (scoring := layer.get("scoring_func") or ("sigmoid" if is_v3 else "softmax")) in (
+            "sigmoid",
+            "softmax",
+        ):
+            fields["router"] = Router(scoring, groups, top_groups, normalises)
+        return fields | {"shared_intermediate": self._count("n_shared_experts") * counts["intermediate"]}
+
+    def _count(self, *keys: str) -> int:
         """The first of these that is set, or 0."""
         if (key := _key(self._layer, keys)) is None:
             return 0
@@ -90,53 +118,14 @@ class ModelConfig:
             raise BadInput(f"In {self.path}, {key} is {value!r:.60}.", "It must be one whole number.")
         return int(value)
 
-    def _either(self, *keys: str) -> Any:
-        found = (section.get(key) for section in (self._layer, self._outer) for key in keys)
-        return next(filter(None, found), None)
-
-    def _activation(self) -> str:
-        name = str(self._either("hidden_act", "hidden_activation") or "silu")
-        if name not in _ACTIVATIONS:
-            self.notes.append(f"The activation {name!r} is not known; a gated SiLU stands in for it.")
-        return _ACTIVATIONS.get(name, "silu")
-
-    def _router(self, family: str) -> Router:
-        layer = self._layer
-        # transformers leaves scoring_func and topk_method out of the files that it saves for DeepSeek V3.
-        usual = "sigmoid" if family in ("deepseek_v3", "glm4_moe") else "softmax"
-        is_sigmoid = (layer.get("scoring_func") or usual) == "sigmoid"
-        is_grouped = layer.get("topk_method", "greedy" if family == "deepseek_v2" else None) != "greedy"
-        groups = (self._count(("n_group",)) if is_grouped else 1) or 1
-        top_groups = min(self._count(("topk_group",)) or groups, groups)
-        normalises = bool(layer.get("norm_topk_prob", True))
-        return Router("sigmoid" if is_sigmoid else "softmax", groups, top_groups, normalises)
-
-    def _number_format(self) -> tuple[str, str]:
-        plain = _DTYPES.get(str(self._either("dtype", "torch_dtype")).removeprefix("torch."))
-        quantization = self._either("quantization_config")
-        if not isinstance(quantization, dict):
-            if plain is None:
-                self.notes.append(f"{self.path.name} names no dtype that is known; bf16 is assumed.")
-            return plain or "bf16", "none"
-        if found := _quantized_format(quantization):
-            return found
-        raise BadInput(
-            f"The quantization_config of {self.path} ({quantization.get('quant_method')!r}) is not known.",
-            "Say what the experts' weights are with --dtype and --scale-format.",
-        )
-
-
-def _quantized_format(quantization: Section) -> tuple[str, str] | None:
-    method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
-    if method == "mxfp4" or (method == "fp8" and quantization.get("expert_dtype") == "fp4"):
-        return "fp4", "mx"
-    if method == "fp8" and block in (None, [128, 128]):
-        return "fp8", "block128" if block else "tensor"
-    if method == "fbgemm_fp8":
-        return "fp8", "channel"
-    if method in ("awq", "gptq") and quantization.get("bits") in (4, 8):
-        return f"int{quantization['bits']}", "group"
-    return None
+    def _number_format(self, experts: str) -> dict[str, Any]:
+        sections = self._layer, self._outer
+        if quantized := quantized_format(self.path, sections, experts):
+            return asdict(quantized)
+        named = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
+        if not (plain := _DTYPES.get(str(next(filter(None, named), None)).removeprefix("torch."))):
+            self.notes.append(f"{self.path.name} names no dtype that is known; bf16 is assumed.")
+        return {"dtype": plain or "bf16"}
 
 
 def _key(section: Section, keys: tuple[str, ...]) -> str | None:

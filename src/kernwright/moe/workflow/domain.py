@@ -282,7 +282,7 @@ def _measure(facts: Facts) -> str:
 
 
 def _verify(facts: Facts, pattern: str) -> str:
-    if pattern in ABLATIONS and not facts.profile.workload.is_training:
+    if pattern in ABLATIONS or (pattern == "block_sparse" and facts.profile.workload.is_training):
         return (
             "Time it against the switch turned off. For Kernwright's kernels: `kernwright moe bench --plan`."
         )

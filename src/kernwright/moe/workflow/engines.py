@@ -18,11 +18,12 @@ from torch import Tensor
 from kernwright.errors import BadInput, Error, MissingTool
 from kernwright.judge.memory import available_bytes
 from kernwright.machine import Gpu, Target
-from kernwright.moe import forward
+from kernwright.moe import running
 from kernwright.moe.chip import CPU, chip_of
 from kernwright.moe.choices import candidate_settings
-from kernwright.moe.layer import Layer, Projection
+from kernwright.moe.layer import Layer
 from kernwright.moe.settings import Settings
+from kernwright.moe.weights import Projection
 from kernwright.moe.workflow.stopwatch import device_of
 from kernwright.problem.running.triton_on_cpu import interpreted_triton
 from kernwright.targets.archs import ISAS
@@ -41,6 +42,11 @@ class MachineCode:
     instructions: frozenset[str] = frozenset()
 
 
+def cpu_code() -> MachineCode:
+    chosen = torch.backends.cpu.get_cpu_capability().lower()
+    return MachineCode(frozenset({chosen if chosen in ISAS else probe_machine(None).native_isa}))
+
+
 class Engine:
     """The CPU path, which is PyTorch's operators and has no settings."""
 
@@ -53,7 +59,7 @@ class Engine:
         self.chip = chip
 
     def run(self, layer: Layer, settings: Settings) -> Tensor:
-        return forward.run(layer, settings)
+        return running.infer(layer, settings)
 
     def candidates(self, layer: Layer, around: Settings) -> list[Settings]:
         if not self.has_settings:
@@ -61,8 +67,7 @@ class Engine:
         return candidate_settings(layer.geometry, layer.tokens, self.chip, around)
 
     def code(self, layer: Layer, settings: Settings) -> MachineCode:
-        chosen = torch.backends.cpu.get_cpu_capability().lower()
-        return MachineCode(frozenset({chosen if chosen in ISAS else probe_machine(None).native_isa}))
+        return cpu_code()
 
 
 class GpuEngine(Engine):
@@ -113,7 +118,9 @@ def without_data(layer: Layer) -> Layer:
             for n, t in tensors.items()
         }
 
-    projections = {name: Projection(**hollow(vars(layer)[name])) for name in ("gate_up", "down")}  # type: ignore[arg-type]
+    projections = {
+        name: replace(vars(layer)[name], **hollow(vars(layer)[name])) for name in ("gate_up", "down")
+    }
     return replace(layer, **projections, **hollow(layer))  # type: ignore[arg-type]
 
 
@@ -153,7 +160,7 @@ class Compilers:
         if not self._engine.chip.capability:
             return {}
         hollow, found = without_data(layer), {}
-        jobs = {settings: self._submit(hollow, settings) for settings in candidates}
+        jobs = {settings: self._submit(hollow, settings) for settings in candidates if not settings.generated}
         for settings, job in jobs.items():
             with contextlib.suppress(BrokenProcessPool):
                 found[settings] = job.result()

@@ -43,6 +43,9 @@ _NAMES = tuple(
         (_GLUE, r"^aten::|at::native|at_cuda_detail|cub::|^triton_(poi|red|per)_|quant"),
     )
 )
+_OTHER_LAYERS = re.compile(
+    r"attention|attn|flash_?(fwd|bwd)|fmha|sdpa|embedding|rotary|[^a-z]rope|mamba", re.IGNORECASE
+)
 _NEXT_IF_GLUE = {"gemm1": "activation", "gemm2": "combine", "communication": "dispatch"}
 
 
@@ -80,6 +83,13 @@ def rules_document(kernels: Sequence[KernelTime]) -> dict[str, object]:
 
 def place(trace: Trace, geometry: ModelGeometry, rules: Rules, notes: list[str]) -> list[Placed]:
     recognised = _recognise_all(trace.items, rules, notes)
+    for one in (one for one in recognised if one.by not in ("mapping", "label")):
+        if name := next(filter(_OTHER_LAYERS.search, (*one.item.operators[::-1], one.item.name)), None):
+            raise BadInput(
+                f"The trace holds more than MoE layers: it has {name:.80}.",
+                "Put each layer under torch.profiler.record_function and name that with --range, or record "
+                "with with_stack=True, by which a model's MoE modules are found.",
+            )
     placed: list[Placed] = []
     for _, call in itertools.groupby(recognised, lambda one: one.item.call):
         placed += _place_call(list(call), geometry)
@@ -115,7 +125,8 @@ def _place_call(recognised: Sequence[Placed], geometry: ModelGeometry) -> Iterat
             stage, by = _product(group[0].item, geometry, last, ahead)
         elif stage == _GLUE:
             stage, by = _glue(group[0].item, geometry, last, ahead), "order"
-        last = stage if stage in _STAGES else last
+        # What follows a product of unknown sizes is unknown too.
+        last = stage if stage in _STAGES or by == "shapes" else last
         yield from (Placed(one.item, stage, by) for one in group)
 
 
@@ -185,17 +196,22 @@ def _product(item: Item, geometry: ModelGeometry, last: str, following: str) -> 
         return "routing", "order"
     hidden, intermediate = geometry.hidden, geometry.intermediate
     operands = [shape for shape in item.shapes if len(shape) > 1][:2]
-    if len(operands) == 2 and hidden != intermediate:
+    if len(operands) == 2 and not item.is_backward:
         depth, matrix = operands[0][-1], set(operands[1][-2:])
-        if depth in (hidden, intermediate) and matrix <= {hidden, intermediate, 2 * intermediate}:
-            return GEMMS[depth == intermediate], "shapes"
+        for outer, inner in ((hidden, intermediate), (geometry.token_width, geometry.shared_intermediate)):
+            if outer != inner and depth in (outer, inner) and matrix <= {outer, inner, 2 * inner}:
+                return GEMMS[depth == inner], "shapes"
+        inners = (intermediate, geometry.shared_intermediate)
+        known = {1, hidden, geometry.token_width, geometry.experts, *inners, *(2 * inner for inner in inners)}
+        if not any(known.issuperset(each[-2:]) for each in operands):
+            return UNMAPPED, "shapes"
     # Separate gate and up products are both the first, and the activation follows them.
     is_second = last == "activation" or (last == "gemm1" and following != "activation")
     return GEMMS[is_second], "order"
 
 
 def _glue(item: Item, geometry: ModelGeometry, last: str, following: str) -> str:
-    for name, width in zip(GEMMS, (2 * geometry.intermediate, geometry.intermediate), strict=True):
+    for name, width in zip(GEMMS, (geometry.width, geometry.intermediate), strict=True):
         sides = sorted((geometry.hidden, width))
         if any(
             len(s) == 3 and s[0] == geometry.local_experts and sorted(s[1:]) == sides for s in item.shapes

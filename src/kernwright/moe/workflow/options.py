@@ -7,11 +7,20 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from kernwright.errors import BadInput
 from kernwright.moe.workflow import routing
-from kernwright.moe.workflow.config import SIZE_KEYS, ModelConfig
-from kernwright.moe.workflow.records import PHASES, SCALE_BYTES, WEIGHT_BITS, ModelGeometry, Router, Workload
+from kernwright.moe.workflow.config import SIZES, ModelConfig
+from kernwright.moe.workflow.records import (
+    PHASES,
+    SCALE_BYTES,
+    WEIGHT_BITS,
+    ModelGeometry,
+    Router,
+    Workload,
+    flag,
+)
 from kernwright.problem.options import did_you_mean
 
 DECODE_TOKENS = 64  # the most that count as decoding where no phase is named
@@ -28,6 +37,10 @@ _SCALE_ALIASES = {
     **{"per-tensor": "tensor", "per-channel": "channel", "mxfp4": "mx", "mxfp8": "mx"},
 }
 _USUAL_SCALES = {"fp8": "block128", "fp4": "mx", "int8": "channel", "int4": "group"}
+_PACKINGS = {("fp4", "mx"): ("mxfp4", 32), ("fp4", "nvfp4"): ("nvfp4", 16), ("int4", "group"): ("int4", 128)}
+_FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
+_ACTIVATIONS = (*_FUNCTIONS, "clamped_swiglu", *(f"ungated-{name}" for name in _FUNCTIONS))
+_SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
 _PHASE_ALIASES = {"train": "training", "contest": "fixed"}
 
 
@@ -49,6 +62,11 @@ class LayerOptions:
     seed: int | None = None
     tile_rows: int | None = None
     link_gb_per_s: float | None = None
+    activation: str | None = None
+    scoring: str | None = None
+    shared_intermediate: int | None = None
+    tensor_parallel: int | None = None
+    expert_parallel: int | None = None
 
     def workloads(
         self, usual_tokens: tuple[int, ...], notes: list[str], base: Workload | None = None
@@ -84,19 +102,28 @@ class LayerOptions:
         return first
 
     def _geometry(self, notes: list[str], base: ModelGeometry | None) -> ModelGeometry:
-        sizes = {name: vars(self)[name] for name in SIZE_KEYS if vars(self)[name] is not None}
+        sizes = {name: vars(self)[name] for name in SIZES if vars(self)[name] is not None}
         _check_sizes(sizes)
+        sizes |= self._structure()
         if self.config is not None:
             config = ModelConfig(self.config)
             geometry = config.geometry(sizes, reads_dtype=self.dtype is None)
             notes += config.notes
         elif base is not None:
-            geometry = replace(base, **sizes, local_experts=sizes.get("experts", base.experts))
-        elif missing := [flag(name) for name in SIZE_KEYS if name not in sizes]:
+            geometry = replace(_divided(base, 1), **sizes, local_experts=sizes.get("experts", base.experts))
+        elif missing := [flag(name) for name in SIZES if name not in sizes]:
             raise BadInput("The layer's geometry is missing.", f"Give --config, or add {' '.join(missing)}.")
         else:
             geometry = ModelGeometry(**sizes, local_experts=sizes["experts"])
-        if self.local_experts is not None:
+        if "router" in sizes:
+            geometry = replace(geometry, router=replace(geometry.router, scoring=sizes["router"].scoring))
+        geometry = _divided(geometry, self.tensor_parallel or (base.tensor_parallel if base else 1))
+        if self.expert_parallel is not None:
+            if self.local_experts is not None or geometry.experts % self.expert_parallel:
+                cause = f"--expert-parallel must divide the {geometry.experts} experts."
+                raise BadInput(cause, "It replaces --local-experts.")
+            geometry = replace(geometry, local_experts=geometry.experts // self.expert_parallel)
+        elif self.local_experts is not None:
             geometry = replace(geometry, local_experts=self.local_experts)
         elif base is not None and base.experts == geometry.experts:
             geometry = replace(geometry, local_experts=base.local_experts)
@@ -106,6 +133,20 @@ class LayerOptions:
             notes.append("The router's groups do not suit these experts and top-k, and are left out.")
             geometry = replace(geometry, router=Router(geometry.router.scoring))
         return geometry
+
+    def _structure(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        if self.activation is not None:
+            name = choice("--activation", self.activation, _ACTIVATIONS, {"swiglu": "silu", "geglu": "gelu"})
+            fields |= {
+                "activation": name.removeprefix("ungated-"),
+                "is_gated": not name.startswith("ungated-"),
+            }
+        if self.scoring is not None:
+            fields["router"] = Router(choice("--scoring", self.scoring, _SCORINGS, {}))  # type: ignore[arg-type]
+        return fields | (
+            {} if self.shared_intermediate is None else {"shared_intermediate": self.shared_intermediate}
+        )
 
     def _with_number_format(self, geometry: ModelGeometry) -> ModelGeometry:
         dtype, scales = geometry.dtype, geometry.scale_format
@@ -117,11 +158,22 @@ class LayerOptions:
             scales = choice("--scale-format", self.scale_format, SCALE_BYTES, _SCALE_ALIASES)
         if scales != "none" and dtype not in _USUAL_SCALES:
             raise BadInput(f"{dtype} weights have no {scales} scales.", "Add --dtype fp8, or the right type.")
-        return replace(geometry, dtype=dtype, scale_format=scales)
+        if (dtype, scales) == (geometry.dtype, geometry.scale_format):
+            return geometry
+        packing, group = _PACKINGS.get((dtype, scales), ("", 128))
+        return replace(geometry, dtype=dtype, scale_format=scales, packing=packing, group_size=group)
 
 
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+def _divided(geometry: ModelGeometry, parts: int) -> ModelGeometry:
+    """With the widths that one of so many tensor-parallel ranks has."""
+    own, shared = (
+        n * geometry.tensor_parallel for n in (geometry.intermediate, geometry.shared_intermediate)
+    )
+    if own % parts or shared % parts:
+        raise BadInput(f"--tensor-parallel is {parts}.", f"It must divide the experts' width, {own}.")
+    return replace(
+        geometry, intermediate=own // parts, shared_intermediate=shared // parts, tensor_parallel=parts
+    )
 
 
 def choice(what: str, text: str, known: Collection[str], aliases: Mapping[str, str]) -> str:
@@ -132,7 +184,7 @@ def choice(what: str, text: str, known: Collection[str], aliases: Mapping[str, s
 
 
 def check_geometry(geometry: ModelGeometry) -> None:
-    _check_sizes({name: getattr(geometry, name) for name in SIZE_KEYS})
+    _check_sizes({name: getattr(geometry, name) for name in SIZES})
     for name in ("top_k", "local_experts"):
         if not 1 <= (count := getattr(geometry, name)) <= geometry.experts:
             raise BadInput(

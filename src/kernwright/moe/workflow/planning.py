@@ -15,13 +15,12 @@ from kernwright.moe.planner import Evidence, MoePlan, make_plan
 from kernwright.moe.workflow import work
 from kernwright.moe.workflow.costs import costs
 from kernwright.moe.workflow.domain import MOE, Facts
-from kernwright.moe.workflow.options import LayerOptions, choice, flag
-from kernwright.moe.workflow.records import BOUNDARIES, GEMMS, Profile, Rates, StageTime, Workload
+from kernwright.moe.workflow.options import LayerOptions, choice
+from kernwright.moe.workflow.records import BOUNDARIES, GEMMS, Profile, Rates, StageTime, Workload, flag
 from kernwright.targets import TargetOptions, resolve
 from kernwright.targets.archs import ISAS, processor
 
 _GPU_TOKENS, _CPU_TOKENS = 4096, 256
-_MOST_UNMAPPED = 0.2
 _FLOOR_SLACK = 0.8  # An assumed floor may be this far off before a time under it refutes it.
 
 # The model of a staged layer.
@@ -76,11 +75,7 @@ def plan_layer(
         return planned(_modelled(workload, arch, notes), f"the profile is of {profile.arch}, not of {arch}")
     if _flags(workload) != _flags(profile.workload):
         return planned(_modelled(workload, arch, notes), "the profile is of another workload")
-    share = profile.unmapped_ms / profile.total_ms
-    doubt = (
-        f"{share:.0%} of the profile belongs to no stage (see --mapping)" if share > _MOST_UNMAPPED else ""
-    )
-    return planned(replace(profile, arch=arch), doubt)
+    return planned(replace(profile, arch=arch), profile.doubt)
 
 
 def _plan(config: tuple[str, ...], profile: Profile, doubt: str = "") -> Planned:
@@ -95,6 +90,11 @@ def _flags(workload: Workload) -> list[str]:
     values = {
         name: getattr(geometry, name) for name in ("hidden", "intermediate", "experts", "top_k", "dtype")
     }
+    parts = geometry.tensor_parallel
+    values |= {"intermediate": geometry.intermediate * parts, "tensor_parallel": parts} if parts > 1 else {}
+    values |= (
+        {"shared_intermediate": geometry.shared_intermediate * parts} if geometry.shared_intermediate else {}
+    )
     values |= {"local_experts": geometry.local_experts} if geometry.ranks > 1 else {}
     values |= {"scale_format": geometry.scale_format} if geometry.is_quantized else {}
     values |= {name: getattr(workload, name) for name in ("tokens", "phase", "routing")}

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -103,9 +104,9 @@ def profile_layer(
         user = UserLayer(text, watch.device)
         takes_weights = user.takes("gate_up_proj", "down_proj")
         takes_fp8 = user.takes("scales") and not workload.is_training
-        ran = (
-            tensors.runnable(workload, ("fp8",) * takes_fp8, user.name, notes) if takes_weights else workload
-        )
+        ran = workload
+        if takes_weights:
+            ran = tensors.routed_only(tensors.runnable(workload, ("fp8",) * takes_fp8, user.name, notes))
         counts = work.count(ran)
         if takes_weights:
             tensors.require_all_weights(ran, counts, watch.device)
@@ -188,7 +189,13 @@ def _profile(
                 f"{name} is far under its floor: check the kernels' stages and the workload's flags."
             )
     if geometry.shared_intermediate:
-        notes.append(f"The shared experts, a dense MLP {geometry.shared_intermediate} wide, are in no floor.")
+        notes.append(
+            f"The products and the activation include shared experts, {geometry.shared_intermediate} wide."
+        )
+    if geometry.model_hidden:
+        notes.append(
+            f"The projections between {geometry.model_hidden} values and the experts' are in no floor."
+        )
     unmapped_ms = sum(kernel.ms for kernel in times.kernels if kernel.stage == mapping.UNMAPPED)
     return Profile(
         workload,
@@ -225,7 +232,9 @@ def _with_imbalance(
 def _staged(layer: Layer, workload: Workload) -> StagedLayer:
     geometry = workload.geometry
     router = geometry.router, tensors.router_weight(layer, geometry)
-    return StagedLayer(layer, router, geometry.local_experts, workload.is_training)
+    return StagedLayer(
+        layer, router, geometry.local_experts, workload.is_training, tensors.shared(layer, workload)
+    )
 
 
 def _staged_times(watch: Stopwatch, layer: Layer, workload: Workload, seconds: float) -> _Times:
@@ -241,10 +250,10 @@ def _staged_times(watch: Stopwatch, layer: Layer, workload: Workload, seconds: f
         launch_ms, ms = sum(overheads), [whole - part for whole, part in zip(ms, overheads, strict=True)]
     stages, samples = {"launch": StageTime(launch_ms, "measured")}, len(laps[0].samples_ms)
     for name in LAYER_STAGES:
-        forward, *backward = (n for n, step in enumerate(steps) if step.stage == name)
-        backward_ms = ms[backward[0]] if backward else None
-        spread = max(laps[n].spread for n in (forward, *backward)) if samples >= _FEW_SAMPLES else None
-        stages[name] = StageTime(ms[forward] + (backward_ms or 0), "measured", backward_ms, spread)
+        own = [n for n, step in enumerate(steps) if step.stage == name]
+        backward_ms = sum(ms[n] for n in own if steps[n].is_backward) if workload.is_training else None
+        spread = max(laps[n].spread for n in own) if samples >= _FEW_SAMPLES else None
+        stages[name] = StageTime(sum(ms[n] for n in own), "measured", backward_ms, spread)
     return _Times(stages)
 
 
@@ -253,9 +262,9 @@ def _hollow(layer: Layer, workload: Workload) -> StagedLayer:
     top_k, experts = workload.geometry.top_k, workload.geometry.local_experts
     chosen = layer.top_k_index.numpy()
     active = np.unique(chosen[local_index(layer, experts).numpy() < experts])
-    small = replace(
-        workload, geometry=replace(workload.geometry, hidden=_HOLLOW_WIDTH, intermediate=_HOLLOW_WIDTH)
-    )
+    widths = ("hidden", "intermediate", "shared_intermediate", "model_hidden")
+    narrow: dict[str, Any] = {name: _HOLLOW_WIDTH for name in widths if getattr(workload.geometry, name)}
+    small = replace(workload, geometry=replace(workload.geometry, **narrow))
     weights = tensors.make_layer(small, layer.x.device, len(layer.down.weight))
     return _staged(
         tensors.routed(weights, small, np.resize(active, (-(-len(active) // top_k), top_k))), small

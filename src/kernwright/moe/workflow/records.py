@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
 from kernwright.moe.planner import MoePlan
+from kernwright.moe.settings import Settings
 
 PROFILE_FILE = "moe_profile.json"
 MAPPING_FILE = "moe_mapping.json"
@@ -21,6 +23,7 @@ LAYER_STAGES = ("routing", "dispatch", "gemm1", "activation", "gemm2", "combine"
 STAGES = (*LAYER_STAGES, "launch", "communication")
 BOUNDARIES = (*STAGES, "padding", "imbalance")
 
+OWN_ACTIVATION = "own"
 PHASES = ("prefill", "decode", "training", "fixed")
 WEIGHT_BITS = {"bf16": 16, "fp16": 16, "fp32": 32, "fp8": 8, "fp4": 4, "int8": 8, "int4": 4}
 # Bytes of scales for each weight. One scale for a tensor or a channel weighs nothing to speak of.
@@ -33,9 +36,14 @@ SCALE_BYTES = {
     "mx": 1 / 32,
     "nvfp4": 1 / 16,
 }
+_MOST_UNMAPPED = 0.2
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Source = Literal["staged", "layer", "trace", "given", "model"]
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def counted(number: int, noun: str) -> str:
@@ -46,7 +54,7 @@ def counted(number: int, noun: str) -> str:
 class Router:
     """With `groups`, only the experts of a token's best `top_groups` groups compete."""
 
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     groups: int = 1
     top_groups: int = 1
     normalises: bool = True
@@ -54,7 +62,11 @@ class Router:
 
 @dataclass(frozen=True)
 class ModelGeometry:
-    """One layer of a model. `dtype` is that of the experts' weights, and `is_transposed` gpt-oss's layout."""
+    """One layer of a model. `dtype` is that of the experts' weights, and `is_transposed` gpt-oss's layout.
+
+    The intermediate widths are one rank's share under `tensor_parallel`. Where experts work on a latent of
+    the tokens, the router and the shared experts see `model_hidden` values. `packing` lays out 4-bit codes.
+    """
 
     hidden: int
     intermediate: int
@@ -69,6 +81,25 @@ class ModelGeometry:
     is_transposed: bool = False
     shared_intermediate: int = 0
     router: Router = Router()
+    is_gated: bool = True
+    model_hidden: int = 0
+    tensor_parallel: int = 1
+    packing: str = ""
+    group_size: int = 128
+
+    @property
+    def width(self) -> int:
+        """Of the first product's result."""
+        return (1 + self.is_gated) * self.intermediate
+
+    @property
+    def token_width(self) -> int:
+        return self.model_hidden or self.hidden
+
+    @property
+    def weight_bytes(self) -> float:
+        scales = 2 / self.group_size if self.scale_format == "group" else SCALE_BYTES[self.scale_format]
+        return WEIGHT_BITS[self.dtype] / 8 + scales
 
     @property
     def is_quantized(self) -> bool:
@@ -89,13 +120,16 @@ class ModelGeometry:
 
     @property
     def expert_bytes(self) -> int:
-        each = WEIGHT_BITS[self.dtype] / 8 + SCALE_BYTES[self.scale_format]
-        return round(3 * self.hidden * self.intermediate * each)
+        return round(self.hidden * (self.width + self.intermediate) * self.weight_bytes)
 
     def __str__(self) -> str:
         local = f" ({self.local_experts} local)" if self.ranks > 1 else ""
         scales = f" with {self.scale_format} scales" if self.is_quantized else ""
         sizes = f"H={self.hidden} I={self.intermediate} E={self.experts}{local} k={self.top_k}"
+        sizes += f" (I is 1/{self.tensor_parallel} of the model's)" * (self.tensor_parallel > 1)
+        sizes += f", shared {self.shared_intermediate}" * bool(self.shared_intermediate) + ", no gate" * (
+            not self.is_gated
+        )
         return f"{self.model} {sizes}, {self.dtype}{scales}".strip()
 
 
@@ -198,6 +232,12 @@ class Profile:
     def total_ms(self) -> float:
         return sum(stage.ms for stage in self.stages.values()) + self.unmapped_ms
 
+    @property
+    def doubt(self) -> str:
+        """Why its bottleneck is unknown, if it is."""
+        share = self.unmapped_ms / (self.total_ms or 1)
+        return f"{share:.0%} of the profile belongs to no stage (see --mapping)" * (share > _MOST_UNMAPPED)
+
 
 @dataclass(frozen=True)
 class StoredPlan(MoePlan):
@@ -237,6 +277,38 @@ class Ablation:
     interval: tuple[float, float]
     required: float
     passed: bool
+
+
+@dataclass(frozen=True)
+class Dropped:
+    settings: Settings
+    why: str
+
+
+@dataclass(frozen=True)
+class TunedRange:
+    tokens: int
+    min_tokens: int
+    max_tokens: int
+    default_ms: float
+    best_ms: float
+    floor_ms: float
+    tried: int
+    failed: int
+    settings: Settings
+    dropped: tuple[Dropped, ...]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """`store` is None where there was nothing to choose between."""
+
+    geometry: ModelGeometry
+    device: str
+    store: Path | None
+    ranges: tuple[TunedRange, ...]
+    notes: tuple[str, ...]
+    is_training: bool = False
 
 
 @dataclass(frozen=True)

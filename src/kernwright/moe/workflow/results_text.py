@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from kernwright.moe.workflow.records import Bench
+from kernwright.moe.workflow.records import Bench, Tuning
 from kernwright.moe.workflow.text import figure, note_lines, table, wrapped
-from kernwright.moe.workflow.tuning import Tuning
 
 
 def bench_text(bench: Bench, fallback: str) -> list[str]:
@@ -48,4 +47,9 @@ def tuning_text(tuning: Tuning) -> list[str]:
             [str(found.tokens), serves, *times, figure(found.floor_ms), str(found.tried), str(found.failed)]
         )
     saved = [f"Saved in {tuning.store}, where `experts` finds them."] if tuning.store else []
-    return [f"{tuning.geometry}; {tuning.device}", *table(rows, left=()), *note_lines(tuning.notes), *saved]
+    return [
+        f"{tuning.geometry}{', training' * tuning.is_training}; {tuning.device}",
+        *table(rows, left=()),
+        *note_lines(tuning.notes),
+        *saved,
+    ]

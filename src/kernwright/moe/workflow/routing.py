@@ -110,6 +110,11 @@ def _recorded(path: Path, geometry: ModelGeometry) -> Choices:
         values = values[:, None]
     if not values.size or values.ndim < 2 or values.shape[-1] != geometry.top_k:
         raise BadInput(f"{path} has shape {list(values.shape)}, and top-k is {geometry.top_k}.", _FILE_FORM)
+    if sum(size > 1 for size in values.shape[:-1]) > 1:
+        raise BadInput(
+            f"{path} has shape {list(values.shape)}, whose first axes may be layers or a batch.",
+            "Save the tokens of one layer, as [tokens, top-k].",
+        )
     rows = values.reshape(-1, geometry.top_k)
     is_wrong = ~((rows >= -1) & (rows <= geometry.experts) & (rows == np.floor(rows)))
     if is_wrong.any():
@@ -153,5 +158,20 @@ def _content(path: Path) -> Any:
     if text.startswith(("[", "{")):
         return parse_json(text, str(path))
     lines = [line for line in text.split("\n") if line.strip() and not line.startswith("#")]
-    has_heading = bool(lines) and re.search(r"[^\W\deE]", lines[0]) is not None
-    return [re.findall(r"[^,;\s\"]+", line) for line in lines[has_heading:]]
+    rows = [re.findall(r"[^,;\s\"]+", line) for line in lines]
+    if lines and re.match(r'("")?[,;]', lines[0]):  # pandas' heading, and its index in the first column.
+        return [row[1:] for row in rows[1:]]
+    if suffix == ".csv" and rows and rows[0] == [str(n) for n in range(len(rows[0]))]:
+        raise BadInput(
+            f"The first line of {path} may be a token, or the numbers that pandas gives its columns.",
+            "Make the first line a heading in words, such as first,second.",
+        )
+    return rows[1:] if rows and not any(map(_is_number, rows[0])) else rows
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return True

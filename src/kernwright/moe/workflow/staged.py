@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernwright.moe.layer import Activation, Layer, Projection
-from kernwright.moe.portable import activate
+from kernwright.moe.layer import Layer
+from kernwright.moe.weights import Projection
 from kernwright.moe.workflow.records import Router
 
 _MOST_GROUPS = 1023  # of torch._grouped_mm
@@ -37,7 +37,8 @@ class StagedLayer:
     """The router runs and gives the weights, but tokens go where `top_k_index` says.
 
     The counts of rows are read once, beforehand, so that no stage waits for the device. With `experts`
-    beyond the layer's matrices, expert e uses matrix e modulo their number.
+    beyond the layer's matrices, expert e uses matrix e modulo their number. `shared` has the tokens of the
+    shared experts and their two matrices.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class StagedLayer:
         router: tuple[Router, Tensor] | None = None,
         experts: int | None = None,
         training: bool = False,
+        shared: Sequence[Tensor] = (),
     ) -> None:
         self._layer, self._training = layer, training
         self._experts = experts or len(layer.down.weight)
@@ -63,10 +65,17 @@ class StagedLayer:
             _Stage(
                 "gemm1", ("rows", "gate_up_proj"), "gate_up", functools.partial(self._product, layer.gate_up)
             ),
-            _Stage("activation", ("gate_up",), "hidden", functools.partial(_activate, layer.activation)),
+            _Stage("activation", ("gate_up",), "hidden", layer.activation),
             _Stage("gemm2", ("hidden", "down_proj"), "results", functools.partial(self._product, layer.down)),
             _Stage("combine", ("results", "weights"), "out", self._combine),
         ]
+        if shared:
+            self.values |= zip(("shared_x", "shared_first", "shared_second"), shared, strict=True)
+            self._stages += [
+                _Stage("gemm1", ("shared_x", "shared_first"), "shared_gate_up", torch.nn.functional.linear),
+                _Stage("activation", ("shared_gate_up",), "shared_hidden", layer.activation),
+                _Stage("gemm2", ("shared_hidden", "shared_second"), "shared_out", torch.nn.functional.linear),
+            ]
         if router is not None:
             self.values["router"] = router[1]
             route = functools.partial(_route, router[0], self._index.shape[1])
@@ -92,12 +101,14 @@ class StagedLayer:
         with torch.set_grad_enabled(self._training):
             output = self.values[stage.output] = stage.function(*inputs)
         if self._training:
-            self._tapes[stage.name] = output, inputs
+            self._tapes[stage.output] = output, inputs
 
     def _backward(self, stage: _Stage) -> None:
-        if stage.output == "out":  # The loss is half the sum of squares.
-            self.gradients = {"out": self.values["out"].detach()}
-        output, inputs = self._tapes.pop(stage.name)
+        if stage is self._stages[-1]:  # The loss is half the sum of squares.
+            self.gradients = {
+                name: self.values[name].detach() for name in ("out", "shared_out") if name in self.values
+            }
+        output, inputs = self._tapes.pop(stage.output)
         found = torch.autograd.grad(output, inputs, self.gradients.pop(stage.output))
         for name, gradient in zip(stage.inputs, found, strict=True):
             self.gradients[name] = self.gradients[name] + gradient if name in self.gradients else gradient
@@ -135,13 +146,12 @@ def local_index(layer: Layer, experts: int) -> Tensor:
     return table.where(table >= 0, experts)[layer.top_k_index]
 
 
-def _activate(activation: Activation, gate_up: Tensor) -> Tensor:
-    return activate(gate_up, activation)
-
-
 def _route(router: Router, top_k: int, x: Tensor, weight: Tensor) -> Tensor:
     logits = torch.nn.functional.linear(x, weight).float()
-    scores = logits.sigmoid() if router.scoring == "sigmoid" else logits.softmax(-1)
+    if router.scoring == "sqrtsoftplus":
+        scores = torch.nn.functional.softplus(logits).sqrt()
+    else:
+        scores = logits.sigmoid() if router.scoring == "sigmoid" else logits.softmax(-1)
     if router.top_groups < router.groups:
         groups = scores.view(len(x), router.groups, -1)
         counted = min(2 if router.scoring == "sigmoid" else 1, groups.shape[2])

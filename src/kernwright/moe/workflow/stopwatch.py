@@ -8,7 +8,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from kernwright.moe.layer import DTYPES
 from kernwright.moe.workflow.records import Rates
 
 Call = Callable[[], object]
+Result = TypeVar("Result")
 
 _MOST_SAMPLES = 200
 _PROBE = Turn(warmup=1, samples=15, seconds=0.03)
@@ -77,7 +78,7 @@ class Stopwatch:
     def _between(self, start: Any, stop: Any) -> float:
         return max(float(start.elapsed_time(stop) if self.is_gpu else (stop - start) / 1e6), 1e-6)
 
-    def replayable(self, call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def replayable(self, call: Callable[[], Result]) -> Callable[[], Result]:
         """On a GPU, the call as a CUDA graph. A call that waits for the device cannot be captured."""
         if not self.is_gpu:
             return call
@@ -140,7 +141,7 @@ def _square(matrix: Tensor, scale: Tensor) -> Tensor:
     return matrix @ matrix.T
 
 
-def _replay(graph: torch.cuda.CUDAGraph, result: Tensor, call: Call) -> Tensor:
+def _replay(graph: torch.cuda.CUDAGraph, result: Result, call: Call) -> Result:
     graph.replay()
     return result
 

@@ -34,7 +34,7 @@ def profile_document(profile: Profile) -> dict[str, Any]:
     found = tuple(costs(profile))
     summary = {
         "kind": "moe_profile",
-        "bottleneck": found[0].boundary,
+        "bottleneck": "unknown" if profile.doubt else found[0].boundary,
         "total_ms": profile.total_ms,
         "stage_ms": {name: stage.ms for name, stage in profile.stages.items()},
     }

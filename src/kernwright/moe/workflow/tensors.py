@@ -11,10 +11,14 @@ from torch import Tensor
 
 from kernwright.errors import BadInput
 from kernwright.judge.memory import available_bytes, describe_bytes
-from kernwright.moe.layer import DTYPES, Activation, Layer, Projection
-from kernwright.moe.settings import SCALE_BLOCK
+from kernwright.moe.activation import Activation
+from kernwright.moe.layer import DTYPES, Layer
+from kernwright.moe.samples import random_packed
+from kernwright.moe.settings import PACKINGS, SCALE_BLOCK
+from kernwright.moe.weights import Projection
 from kernwright.moe.workflow import routing
-from kernwright.moe.workflow.records import Counts, ModelGeometry, Workload
+from kernwright.moe.workflow.records import OWN_ACTIVATION, Counts, ModelGeometry, Workload
+from kernwright.moe.workflow.work import shared_rows
 
 _POOL = 1_048_573  # a prime, so that no two rows of weights are the same
 _USABLE_SHARE = 0.8
@@ -23,13 +27,34 @@ _USABLE_SHARE = 0.8
 def runnable(workload: Workload, dtypes: tuple[str, ...], what: str, notes: list[str]) -> Workload:
     """The workload with bf16 weights, if `what` cannot take its own."""
     geometry = workload.geometry
-    if not geometry.is_quantized or (geometry.dtype in dtypes and geometry.scale_format == "block128"):
+    is_fp8 = geometry.dtype in dtypes and geometry.scale_format == "block128"
+    is_whole = not (geometry.hidden % geometry.group_size or geometry.intermediate % geometry.group_size)
+    if not geometry.is_quantized or is_fp8 or (geometry.packing in dtypes and is_whole):
         return workload
     notes.append(
         f"{what} cannot take {geometry.dtype} weights with {geometry.scale_format} scales, so bf16 "
         "weights stand in, for the floors too."
     )
-    return replace(workload, geometry=replace(geometry, dtype="bf16", scale_format="none"))
+    return replace(workload, geometry=replace(geometry, dtype="bf16", scale_format="none", packing=""))
+
+
+def for_our_experts(workload: Workload, notes: list[str]) -> Workload:
+    if workload.geometry.shared_intermediate:
+        notes.append("The shared experts are no part of Kernwright's, and are left out.")
+    return routed_only(runnable(workload, ("fp8", *PACKINGS), "Kernwright's experts", notes))
+
+
+def routed_only(workload: Workload) -> Workload:
+    return replace(workload, geometry=replace(workload.geometry, shared_intermediate=0))
+
+
+def shared(layer: Layer, workload: Workload) -> list[Tensor]:
+    """This rank's tokens and the shared experts' matrices, if there are any."""
+    geometry, device = workload.geometry, layer.x.device
+    outer, inner = geometry.token_width, geometry.shared_intermediate
+    shapes = (shared_rows(workload), outer), ((1 + geometry.is_gated) * inner, outer), (outer, inner)
+    pool = torch.randn(_POOL * bool(inner), generator=_generator(device, workload.seed), device=device)
+    return [_tiled((pool / outer**0.5).to(layer.x.dtype), shape) for shape in shapes if inner]
 
 
 def matrices_that_fit(workload: Workload, counts: Counts, device: torch.device) -> int:
@@ -63,11 +88,14 @@ def make_layer(workload: Workload, device: torch.device, matrices: int | None = 
     generator = _generator(device, workload.seed)
     pool = torch.randn(_POOL, generator=generator, device=device)
     experts, hidden, inner = matrices or geometry.local_experts, geometry.hidden, geometry.intermediate
-    gate_up = _projection(pool.roll(1), geometry, experts, 2 * inner, hidden)
+    gate_up = _projection(pool.roll(1), geometry, experts, geometry.width, hidden)
     down = _projection(pool.roll(2), geometry, experts, hidden, inner)
     x = torch.empty(0, hidden, dtype=DTYPES[geometry.token_dtype], device=device)
     index = torch.empty(0, geometry.top_k, dtype=torch.int64, device=device)
-    activation = Activation(geometry.activation, interleaved=geometry.is_transposed)
+    function = "silu" if geometry.activation == OWN_ACTIVATION else geometry.activation
+    activation = Activation(
+        function, function == "clamped_swiglu" and geometry.is_transposed, gated=geometry.is_gated
+    )
     return Layer(x, index, index.float(), gate_up, down, activation)
 
 
@@ -100,6 +128,13 @@ def _generator(device: torch.device, seed: int) -> torch.Generator | None:
 def _projection(pool: Tensor, geometry: ModelGeometry, experts: int, outputs: int, inputs: int) -> Projection:
     """Copies of one pool of numbers: drawing billions would take longer than the profile."""
     size, scale, bias = inputs**-0.5, None, None
+    if geometry.has_biases:
+        bias = _tiled((0.1 * pool).to(DTYPES[geometry.token_dtype]), (experts, outputs))
+    if geometry.packing:
+        shape, generator = (experts, outputs, inputs), _generator(pool.device, outputs)
+        return replace(
+            random_packed(geometry.packing, shape, pool.device, generator, geometry.group_size), bias=bias
+        )
     if geometry.dtype == "fp8":
         blocks = (experts, -(-outputs // SCALE_BLOCK), -(-inputs // SCALE_BLOCK))
         scale, size = _tiled(size * (0.5 + pool.sigmoid()), blocks), 1.0
@@ -108,8 +143,6 @@ def _projection(pool: Tensor, geometry: ModelGeometry, experts: int, outputs: in
         weight = _tiled(values, (experts, inputs, outputs)).transpose(1, 2)
     else:
         weight = _tiled(values, (experts, outputs, inputs))
-    if geometry.has_biases:
-        bias = _tiled((0.1 * pool).to(DTYPES[geometry.token_dtype]), (experts, outputs))
     return Projection(weight, bias, scale)
 
 

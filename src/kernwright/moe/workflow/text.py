@@ -83,7 +83,11 @@ def profile_text(profile: Profile) -> list[str]:
         f"{counts.imbalance:.1f} times the mean.",
         f"Intermediates: {sum(counts.intermediate_bytes.values()) / 1e6:,.1f} MB.{_rates_text(profile)}",
         *note_lines(profile.notes),
-        *wrapped("Bottleneck:", [f"{found[0].boundary}: {found[0].basis}."], 12),
+        *wrapped(
+            "Bottleneck:",
+            [f"unknown: {profile.doubt}." if profile.doubt else f"{found[0].boundary}: {found[0].basis}."],
+            12,
+        ),
     ]
 
 

@@ -22,6 +22,10 @@ _MOST_BYTES = 1 << 29
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _LAUNCHERS = ("cuda_runtime", "cuda_driver")
 _OPERATOR, _LABEL = "cpu_op", "user_annotation"
+_PYTHON = "python_function"
+# A module's range, which the profiler records with `with_stack=True`.
+_MOE_BLOCK = re.compile(r"nn\.Module: \w*(moe|sparse)\w*_\d+|nn\.Module: GptOssMLP_\d+", re.IGNORECASE)
+_OTHER_MODULES = re.compile(r"Model|LM|Layer|Attention|Norm|Embedding|Router|Gate|Experts|(?<!Oss)MLP")
 _STEP = re.compile(r"ProfilerStep#\d+")
 _BACKWARD = "autograd::engine::evaluate_function"
 _HOW_TO_RECORD = "Write one with torch.profiler.profile(...) and export_chrome_trace()."
@@ -81,7 +85,7 @@ class _Event:
 
 
 def read_trace(path: Path, within: str | None = None) -> Trace:
-    """Each range labelled `within`, or else each profiler step, is one call of the layer."""
+    """Each range labelled `within`, or else each MoE module or profiler step, is one call of the layer."""
     document = _document(path)
     listed = document.get("traceEvents") if isinstance(document, dict) else document
     if not isinstance(listed, list):
@@ -126,12 +130,18 @@ def _events(listed: Iterable[Any]) -> Iterator[_Event]:
         if not isinstance(entry, dict) or entry.get("ph") != "X":
             continue
         category, start, duration = str(entry.get("cat")).lower(), entry.get("ts"), entry.get("dur")
+        if category == _PYTHON and _is_block(str(entry.get("name"))):
+            category = _LABEL
         if category not in (*_ON_DEVICE, *_LAUNCHERS, _OPERATOR, _LABEL):
             continue
         if isinstance(start, int | float) and isinstance(duration, int | float) and 0 <= duration < math.inf:
             arguments = entry["args"] if isinstance(entry.get("args"), dict) else {}
             thread = f"{entry.get('pid')}/{entry.get('tid')}"
             yield _Event(str(entry.get("name")), category, start, start + duration, thread, arguments)
+
+
+def _is_block(name: str) -> bool:
+    return bool(_MOE_BLOCK.fullmatch(name)) and not _OTHER_MODULES.search(name.partition(" ")[2])
 
 
 def _nest(events: Sequence[_Event]) -> None:
@@ -149,7 +159,8 @@ def _nest(events: Sequence[_Event]) -> None:
 
 def _calls(events: Sequence[_Event], within: str | None, path: Path) -> list[_Event]:
     if within is None:
-        return [event for event in events if _STEP.fullmatch(event.name)]
+        blocks = [e for e in events if _is_block(e.name) and not any(_is_block(o.name) for o in e.around)]
+        return blocks or [event for event in events if _STEP.fullmatch(event.name)]
     if calls := [event for event in events if event.name == within]:
         return calls
     labels = {event.name for event in events if event.category == _LABEL}

@@ -26,7 +26,7 @@ def count(workload: Workload) -> Counts:
     rows, tile_rows = int(each.sum()), workload.tile_rows or USUAL_TILE_ROWS
     padded = {tile: int((-each % tile).sum()) for tile in sorted({*_TILE_ROWS, tile_rows})}
     size, hidden, intermediate = _token_bytes(workload), geometry.hidden, geometry.intermediate
-    widths = {"dispatch": hidden, "gemm1": 2 * intermediate, "activation": intermediate, "gemm2": hidden}
+    widths = {"dispatch": hidden, "gemm1": geometry.width, "activation": intermediate, "gemm2": hidden}
     return Counts(
         rank,
         rows,
@@ -45,21 +45,34 @@ def stage_work(workload: Workload, counts: Counts) -> dict[str, Work]:
     geometry, made = workload.geometry, counts.intermediate_bytes
     tokens = workload.tokens * geometry.hidden * _token_bytes(workload)
     touched = min(tokens, made["dispatch"])
-    router = geometry.experts * geometry.hidden * _token_bytes(workload)
+    router = (workload.tokens + geometry.experts) * geometry.token_width * _token_bytes(workload)
     choices = workload.tokens * geometry.top_k * _CHOICE_BYTES
-    matrix = counts.active_experts * geometry.expert_bytes // 3
+    first = 1 + geometry.is_gated
+    matrix = counts.active_experts * geometry.expert_bytes // (first + 1)
     product = 2 * counts.rows * geometry.hidden * geometry.intermediate
+    # The shared experts are a dense MLP on this rank's own tokens, and count with the same stages.
+    own, side = shared_rows(workload), geometry.token_width * geometry.shared_intermediate
+    outer, inner = (
+        own * n * _token_bytes(workload) for n in (geometry.token_width, geometry.shared_intermediate)
+    )
+    matrix, product = matrix + round(side * geometry.weight_bytes), product + 2 * own * side
     forward = {
-        "routing": Work(tokens + router, choices, 2 * workload.tokens * geometry.hidden * geometry.experts),
+        "routing": Work(router, choices, 2 * workload.tokens * geometry.token_width * geometry.experts),
         "dispatch": Work(touched + choices // 2, made["dispatch"], 0),
-        "gemm1": Work(made["dispatch"] + 2 * matrix, made["gemm1"], 2 * product),
-        "activation": Work(made["gemm1"], made["activation"], 0),
-        "gemm2": Work(made["activation"] + matrix, made["gemm2"], product),
+        "gemm1": Work(
+            made["dispatch"] + outer + first * matrix, made["gemm1"] + first * inner, first * product
+        ),
+        "activation": Work(made["gemm1"] + first * inner, made["activation"] + inner, 0),
+        "gemm2": Work(made["activation"] + inner + matrix, made["gemm2"] + outer, product),
         "combine": Work(made["gemm2"] + choices, tokens, 0),
     }
     if not workload.is_training:
         return forward
     return {name: _with_backward(work, keeps_inputs=name != "dispatch") for name, work in forward.items()}
+
+
+def shared_rows(workload: Workload) -> int:
+    return -(-workload.tokens // workload.geometry.ranks) * bool(workload.geometry.shared_intermediate)
 
 
 def _with_backward(work: Work, keeps_inputs: bool) -> Work:
@@ -78,8 +91,9 @@ def fused_floor_ms(workload: Workload, counts: Counts, rates: Rates) -> float:
     """Of the experts as one operator that stores nothing between its stages."""
     geometry = workload.geometry
     tokens = workload.tokens * geometry.hidden * _token_bytes(workload)
-    flops = 6 * counts.rows * geometry.hidden * geometry.intermediate
-    return floor(Work(tokens + counts.active_experts * geometry.expert_bytes, tokens, flops), rates).ms
+    flops = 2 * counts.rows * geometry.hidden * (geometry.width + geometry.intermediate)
+    needed = Work(tokens + counts.active_experts * geometry.expert_bytes, tokens, flops)
+    return floor(_with_backward(needed, keeps_inputs=True) if workload.is_training else needed, rates).ms
 
 
 def with_floors(
@@ -118,12 +132,15 @@ def at_least_as_seen(
 def with_communication(
     stages: Mapping[str, StageTime], workload: Workload, counts: Counts, notes: list[str]
 ) -> dict[str, StageTime]:
-    """Experts on several ranks cost two exchanges of the rows that come from other ranks."""
-    ranks = workload.geometry.ranks
-    if ranks == 1 or "communication" in stages:
+    """Experts on several ranks cost two exchanges of other ranks' rows, and divided ones an all-reduce."""
+    geometry, link = workload.geometry, workload.link_gb_per_s or _LINK_GB_PER_S
+    ranks, parts, passes = geometry.ranks, geometry.tensor_parallel, 1 + workload.is_training
+    if ranks == parts == 1 or "communication" in stages:
         return dict(stages)
-    exchanges, link = 4 if workload.is_training else 2, workload.link_gb_per_s or _LINK_GB_PER_S
-    moved = exchanges * counts.intermediate_bytes["dispatch"] * (ranks - 1) // ranks
+    rows = counts.intermediate_bytes["dispatch"]
+    summed = min(rows, workload.tokens * geometry.hidden * _token_bytes(workload))
+    exchanges = 2 * passes * ((ranks > 1) + (parts > 1))
+    moved, ranks = 2 * passes * (rows * (ranks - 1) // ranks + summed * (parts - 1) // parts), ranks * parts
     notes.append(
         f"Communication is modelled, not measured: {exchanges} exchanges between {ranks} ranks, at "
         f"{link:g} GB/s (--link-gb-per-s) and {1e3 * _EXCHANGE_MS:g} us each."

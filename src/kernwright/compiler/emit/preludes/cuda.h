@@ -136,6 +136,10 @@ KW_INLINE uint32_t word_of_lane(uint32_t word, int lane) {
   return __shfl_sync(0xffffffff, word, lane);
 }
 
+KW_INLINE int count_lanes(bool holds) {
+  return __popc(__ballot_sync(0xffffffff, holds));
+}
+
 // For a normal x whose reciprocal is normal too. A division would test for the others.
 KW_INLINE float fast_reciprocal(float x) {
 #if defined(__NVCC__) && !defined(KERNWRIGHT_EMULATOR)

@@ -115,6 +115,10 @@ KW_INLINE uint32_t word_of_lane(uint32_t word, int lane) {
   return __shfl(word, lane);
 }
 
+KW_INLINE int count_lanes(bool holds) {
+  return __popcll(__ballot(holds));
+}
+
 KW_INLINE float fast_reciprocal(float x) {
   return __fdividef(1.0f, x);
 }

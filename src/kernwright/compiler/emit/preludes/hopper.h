@@ -299,6 +299,28 @@ KW_INLINE void copy_word(uint32_t& to, const void* from, bool wanted) {
 #endif
 }
 
+// A row of an operand that TMA cannot load, because an index names it or a group ends near it.
+template <class T>
+struct CopiedRow {
+  const T* data;
+  KW_INLINE void point_at(const T* start) {
+    data = start;
+#if KW_PTX
+    asm("" : "+l"(data));  // Otherwise each copy computes its address anew, in registers that the last still holds.
+#endif
+  }
+  // Starts to copy the chunk at `column`, or zeros if it is not `wanted`. The row's next chunks come to L2.
+  KW_INLINE void copy(T& to, uint32_t column, bool wanted) const {
+#if KW_PTX
+    asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, skip; }"
+                 ::"r"(shared_address(&to)), "l"(data + column), "r"(int{wanted}) : "memory");
+#else
+    if (wanted && uintptr_t(data + column) % 16) stop();
+    *reinterpret_cast<Chunk*>(&to) = wanted ? *reinterpret_cast<const Chunk*>(data + column) : Chunk{};
+#endif
+  }
+};
+
 // The thread arrives once its words have landed, and does not wait for that.
 KW_INLINE void arrive_after_copies(Mbarrier& full) {
 #if KW_PTX

@@ -4,6 +4,7 @@ from kernwright.compiler.frontend.operators import (  # noqa: F401 - importing a
     contractions,
     creation,
     elementwise,
+    groups,
     indexing,
     norms,
     reductions,
