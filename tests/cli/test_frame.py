@@ -79,4 +79,4 @@ def test_a_long_step_keeps_showing_progress(monkeypatch, capsys):
     with frame._heartbeat():
         frame.progress("Compiling")
         time.sleep(0.3)
-    assert "still at it, after 0 s: Compiling" in capsys.readouterr().err
+    assert "still working, 0 s after: Compiling" in capsys.readouterr().err

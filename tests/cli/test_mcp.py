@@ -67,6 +67,9 @@ async def test_a_build_reports_progress_and_its_prints_go_to_the_log(tmp_path, c
     async with connect() as client:
         arguments = {"ref": "-relu.py", "dims": [{"N": 100}], "target": "cpu", "budget": 0, "out_dir": "case"}
         result = await client.call_tool("build", arguments | {"cwd": str(folder)}, progress_callback=note)
+        arguments = {"cases": ["case"], "as": "cmake", "out_dir": "library", "cwd": str(folder)}
+        exported = (await client.call_tool("export", arguments)).structured_content
+    assert all((folder / "library" / name).is_file() for name in ("CMakeLists.txt", *exported["files"]))
     document = result.structured_content
     assert not result.is_error, document
     assert document["correctness"]["passed"]

@@ -12,3 +12,6 @@ NOT_RUN = {
     r"repro (check|init|run) mine|repro draft .*--agent": "needs the plan that the reader is to write",
     r"^perf ": "needs the counters of an ARM64 machine",
 }
+
+# These run only with `--campaign 1`, since other tests do the same. The text starts with the page's name.
+SLOW = (r"^docs/export.md", r"^pytorch-to-kernel/", r" --backward", r"examples/published")

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import typer
 from commands import kernwright
-from docs.not_run import NOT_RUN
+from docs.not_run import NOT_RUN, SLOW
 from docs.pages import ROOT, Command, all_pages, read_page
 from repro.papers import two_column_pdf
 
@@ -150,7 +150,8 @@ def test_a_pages_commands_run(page, desk, request):
     is_campaign = request.config.getoption("--campaign") > 0
     for command in page.commands:
         print(f"$ {command.text}")
-        if is_listed(command, NOT_RUN):
+        is_slow = is_listed(Command(f"{page.name}: {command.text}"), SLOW)
+        if is_listed(command, NOT_RUN) or (is_slow and not is_campaign):
             parse(command.words)
         else:
             words = [word.replace("$SKILL", str(desk)) for word in command.words]

@@ -15,6 +15,9 @@ from compiling import IN_A_CAMPAIGN
 from torch.testing import assert_close
 from torch.utils import cpp_extension
 
+from kernwright import load
+from kernwright.integrations import derivatives
+
 HERE = Path(__file__).parent
 NORM = "--entry", "norm", "--dims", "M=6,N=40", "--shape", "weight=N"
 STORE = (
@@ -56,7 +59,7 @@ def succeeds(*arguments):
     return done.stdout
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, IN_A_CAMPAIGN])])
 def device(request):
     return request.param
 
@@ -88,6 +91,13 @@ def test_pip_builds_a_wheel_that_needs_only_torch(cases, device, tmp_path):
         backend,
         env=os.environ | {"PATH": path},
     )
+
+
+def test_load_takes_the_backward_pass_from_the_case(cases, device, monkeypatch):
+    monkeypatch.setattr(derivatives, "differentiate", lambda *_: pytest.fail("it was built again"))
+    x, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in ((5, 9), (9,)))
+    results = load(cases[0])(x, weight), torch.nn.functional.rms_norm(x, [9], weight, 1e-6)
+    assert_close(*(torch.autograd.grad(result.sin().sum(), (x, weight)) for result in results))
 
 
 def test_hugging_faces_kernels_loads_the_folder(cases, device, tmp_path):

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import kernwright
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, IN_A_CAMPAIGN])]
 MLP = """
 import torch
 from torch import nn
@@ -156,6 +156,7 @@ def test_both_passes_draw_the_same_random_numbers():
         assert_close(torch.autograd.grad(result.sum(), x)[0] * x, result)
 
 
+@IN_A_CAMPAIGN
 def test_a_case_holds_its_backward_pass(tmp_path):
     (tmp_path / "model.py").write_text(MLP)
     case = tmp_path / "case"

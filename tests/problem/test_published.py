@@ -81,6 +81,13 @@ def test_a_trace_set_gives_dims_constraints_names_and_values(tmp_path):
     assert list(find_problems([tmp_path])) == ["definitions_index_gather", "swiglu"]
 
 
+def test_of_many_large_workloads_a_spread_is_tuned(tmp_path):
+    problem = shutil.copytree(SWIGLU, tmp_path / "swiglu")
+    lines = (json.dumps({"axes": {"tokens": n}}) for n in (7, 1, 50_000, 34, 40_000, 30, 12_000))
+    (problem / "workload.jsonl").write_text("\n".join(lines))
+    assert [dims["tokens"] for dims in read_problem(problem).dim_sets] == [50_000, 12_000, 34, 7, 1]
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -97,11 +97,16 @@ def _heartbeat() -> Iterator[None]:
     has_ended = threading.Event()
 
     def beat() -> None:
-        while not has_ended.wait(_HEARTBEAT_SECONDS):
+        shown = 0.0
+        while not has_ended.wait(_HEARTBEAT_SECONDS / 10):
             for message, since in _latest[-1:]:
-                if (seconds := time.monotonic() - since) >= _HEARTBEAT_SECONDS:
+                # The pauses grow, so that a log stays short.
+                if (now := time.monotonic()) - max(shown, since) >= max(
+                    _HEARTBEAT_SECONDS, (now - since) / 3
+                ):
+                    seconds, shown = now - since, now
                     print(
-                        f"  still at it, after {seconds:.0f} s: {_printable(message.strip())}",
+                        f"  still working, {seconds:.0f} s after: {_printable(message.strip())}",
                         file=sys.stderr,
                         flush=True,
                     )

@@ -53,6 +53,15 @@ def _solution(case: Exported) -> dict[str, object]:
     inputs += arguments.values()
     outputs = variant.returned
     if published:
+        for workload in published.workloads:
+            sizes = {c_identifier(name): size for name, size in workload.sizes.items()}
+            if not kernel.problem.admits(
+                {name: sizes.get(name, size) for name, size in kernel.problem.dims.items()}
+            ):
+                cause = f"The kernel of {case.folder} refuses the workload {dict(workload.sizes)}."
+                raise Unsupported(
+                    cause, "Build it with that among its --dims. `Requires` lines say what binds it."
+                )
         order = list(map(c_identifier, published.outputs))
         if len(order) != len(outputs):
             cause = f"The definition has {len(order)} outputs, and its reference makes {len(outputs)}."

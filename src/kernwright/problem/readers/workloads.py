@@ -29,7 +29,8 @@ def with_workloads(options: ProblemOptions, published: Published) -> ProblemOpti
     """What the user states goes first. Applying it again changes nothing."""
     return replace(
         options,
-        dims=options.dims or tuple(each.sizes for each in published.workloads if each.sizes),
+        dims=options.dims
+        or tuple(each.sizes for each in published.workloads if each.sizes and each.is_tuned),
         require=tuple(dict.fromkeys([*published.require, *options.require])),
         domain=tuple(dict.fromkeys([*published.domain, *options.domain])),
     )

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import itertools
 import keyword
 import pprint
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,7 +29,8 @@ DEFINITION, WORKLOADS = "definition.json", "workload.jsonl"
 RECORD_NAME = "KERNWRIGHT_DEFINITION"
 
 _REMEDY = "Give a definition of SOL-ExecBench or FlashInfer-Bench, or a Python file."
-_MOST_WORKLOADS = 256
+# Beyond both of these, each shape that is checked and timed is at least so many times the next.
+_FEW_SHAPES, _FEW_ELEMENTS, _SIZE_STEP = 4, 1 << 26, 4
 # The harness's, for what a workload's tolerance leaves out.
 _DEFAULT_TOLERANCE = {"max_atol": 1e-2, "max_rtol": 1e-2, "required_matched_ratio": 0.99}
 
@@ -80,6 +82,7 @@ class Workload:
 
     sizes: Mapping[str, int]
     files: Mapping[str, tuple[str, str]]
+    is_tuned: bool = True
 
 
 @dataclass(frozen=True)
@@ -251,12 +254,19 @@ class _Writer:
             self._notes.append(
                 f"{len(found) - len(filled)} workloads have an empty tensor, and are left out."
             )
-        if len(filled) > _MOST_WORKLOADS:
+        if len(filled) <= _FEW_SHAPES or sum(sum(elements(each)) for each in filled) <= _FEW_ELEMENTS:
+            return filled
+        varies = [bool(dim_names(*shape)) for shape in self._shapes.values()]
+        sizes = [sum(itertools.compress(elements(each), varies)) for each in filled]
+        tuned = [0]
+        for number, size in enumerate(sizes):
+            tuned += [number] * (size * _SIZE_STEP <= sizes[tuned[-1]])
+        if len(tuned) < len(filled):
             self._notes.append(
-                f"Of {len(filled)} shapes, {_MOST_WORKLOADS} at even steps are checked and timed."
+                f"Of the workloads' {len(filled)} shapes, {len(tuned)} that span their sizes are checked and "
+                "timed. --dims chooses others."
             )
-            return [filled[n * len(filled) // _MOST_WORKLOADS] for n in range(_MOST_WORKLOADS)]
-        return filled
+        return [replace(each, is_tuned=number in tuned) for number, each in enumerate(filled)]
 
     def _tolerances(self) -> tuple[str, bool]:
         """The tightest, since one kernel serves all. The judge's own bound is tighter than the default."""
