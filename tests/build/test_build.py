@@ -10,8 +10,10 @@ from commands import kernwright as run
 from torch.testing import assert_close
 
 import kernwright
+from kernwright.build.calling import harmless_autocast
 from kernwright.compiler.ir import build as g
 from kernwright.compiler.passes import algebra
+from kernwright.problem.read import problem_from_callable
 from kernwright.search import tuning
 from kernwright.search.workshop import Workshop
 from kernwright.targets.toolchains import gpu_compiler
@@ -150,6 +152,15 @@ def test_without_the_gpu_it_says_that_nothing_ran_on_one(tmp_path):
 
 
 @pytest.mark.needs("hipcc")
+def test_a_reference_that_takes_gradients_is_described_for_a_gpu_that_is_absent():
+    def slope(x):
+        with torch.enable_grad():
+            return torch.autograd.grad((x := x.detach().requires_grad_()).t().sin().sum(), x)[0]
+
+    problem = problem_from_callable(slope, (torch.ones(2, 3),)).problem
+    assert bool(harmless_autocast(problem, "cuda")) <= torch.cuda.is_available()
+
+
 def test_a_missing_device_library_is_a_missing_prerequisite(tmp_path):
     if "HIP version: 5.2" not in gpu_compiler("hipcc").version:
         pytest.skip("this hipcc may have the library")

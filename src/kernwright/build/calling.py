@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -79,12 +80,14 @@ def harmless_autocast(problem: Problem, target_kind: str) -> list[torch.dtype]:
     if problem.origin and problem.origin.interprets_kernels:
         return dtypes
 
+    is_absent = device == "cuda" and not torch.cuda.is_available()
+
     def operators(dtype: torch.dtype | None) -> list[Any] | None:
         fake = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         with contextlib.suppress(Exception), quiet(), fake, autocast_set(device, dtype):
             blanks = blank_arguments(problem, device)
             seen = Operators()
-            with seen:
+            with seen, _NoGradients() if is_absent else contextlib.nullcontext():
                 problem.reference(blanks)
             return seen.calls
         return None  # not every reference runs without values
@@ -104,6 +107,16 @@ def autocast_set(device_type: str, dtype: torch.dtype | None) -> Iterator[None]:
     finally:
         torch.set_autocast_enabled(device_type, before[0])
         torch.set_autocast_dtype(device_type, before[1])
+
+
+class _NoGradients(TorchFunctionMode):
+    """Autograd ends the process if it meets a fake tensor on a device that PyTorch does not have."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if any(getattr(each, "requires_grad", False) for each in (result, *args[:1])):
+            raise NotImplementedError
+        return result
 
 
 class Operators(TorchDispatchMode):

@@ -28,6 +28,8 @@ _STRESSES: tuple[Values, ...] = ("large", "shifted", "ties", "negative", "small"
 _PLACEMENTS: tuple[Placement, ...] = ("fenced", "offset", "aligned")
 _LEAST_SMALL_DRAWS = 6
 _MOST_LONG_DIMS = 6
+# Small trials with less room than this are for an emulator.
+_LEAST_NATIVE_ELEMENTS = 2**17
 _SMALL_BYTES = 64 << 20
 # From these lengths on, one term of an ordinary sum may be lost in its rounding.
 _LONG_SUM, _LONG_SUM_OF_HALVES = 4097, 128
@@ -234,6 +236,8 @@ class Trials:
         """The most telling first, and fewer where the constraints keep them large."""
         ordinary, own = self.study.main_values
         awkward = self.chooser.awkward(elements)
+        if elements < _LEAST_NATIVE_ELEMENTS:
+            awkward = [self._with_few_sequences(dims, 4 * elements) for dims in awkward]
         # Of those at which it loops for long, the longest tells most.
         long = [dims for dims in awkward if self.study.is_long(dims)]
         longest = sorted(long, key=lambda dims: math.prod(dims[name] for name in self.study.looped))[-1:]
@@ -290,6 +294,14 @@ class Trials:
             yield from filter(None, map(self.optional, self._for_long_sums(dims, small_elements, is_dear)))
             yield from filter(None, map(self.optional, self._for_masks(dims, small_elements)))
 
+    def _with_few_sequences(self, dims: Dims, elements: int) -> Dims:
+        """Each packed sequence takes blocks of its own, however short, and an emulator is slow at blocks."""
+        size = self.chooser.elements(dims)
+        for name in self.study.looped:
+            if self.chooser.elements({**dims, name: 2 * dims[name]}) == size:
+                dims = self.chooser.near({name: min(dims[name], max(elements // max(size, 1), 3))}, dims)
+        return dims
+
     def _with_short_loops(self, dims: Dims) -> Dims:
         while self.study.is_long(dims):
             shorter = self.chooser.near({name: -(-dims[name] // 4) for name in self.study.looped}, dims)
@@ -319,7 +331,7 @@ class Trials:
             rows = dict.fromkeys(others[:1], max(4 - len(others), 1))
             few = chooser.near({**dict.fromkeys(others, 1), **rows, name: 3}, dims)
             # An emulator may spend a whole block on each short row.
-            room = elements if elements >= 2**17 or name == innermost else elements // 32
+            room = elements if elements >= _LEAST_NATIVE_ELEMENTS or name == innermost else elements // 32
             if (long := aims.grown(self.study, chooser, few, [name], room)) != few:
                 draws.append(Draw.at(long, "peaks", number=9))
                 aligned += [chooser.aligned(long, [name])] * (name == innermost)

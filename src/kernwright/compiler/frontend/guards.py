@@ -19,7 +19,9 @@ from kernwright.errors import SourceLine
 # The frames between a question about a size and its answer, and the askers that only pick a layout.
 _BETWEEN = ("symbolic_shapes.py", "sym_node.py", "recording.py", str(Path("torch", "__init__.py")), __file__)
 _LAYOUT_FILES = ("_prims", "_meta_registrations", "_subclasses", "_ops.py")
-_LAYOUT_NAMES = re.compile("broadcast|expand|reshape|view|contiguous|should_fold|matmul|masked_fill")
+_LAYOUT_NAMES = re.compile(
+    "broadcast|expand|reshape|view|contiguous|should_fold|matmul|masked_fill|run_backward"
+)
 _CONVERSIONS = ("__index__", "__int__", "__float__")
 
 
