@@ -151,7 +151,6 @@ def test_without_the_gpu_it_says_that_nothing_ran_on_one(tmp_path):
         kernwright.load(tmp_path)
 
 
-@pytest.mark.needs("hipcc")
 def test_a_reference_that_takes_gradients_is_described_for_a_gpu_that_is_absent():
     def slope(x):
         with torch.enable_grad():
@@ -161,6 +160,7 @@ def test_a_reference_that_takes_gradients_is_described_for_a_gpu_that_is_absent(
     assert bool(harmless_autocast(problem, "cuda")) <= torch.cuda.is_available()
 
 
+@pytest.mark.needs("hipcc")
 def test_a_missing_device_library_is_a_missing_prerequisite(tmp_path):
     if "HIP version: 5.2" not in gpu_compiler("hipcc").version:
         pytest.skip("this hipcc may have the library")
