@@ -96,10 +96,12 @@ class Row:
     sizes: tuple[int, int, int]
     peers: tuple[Callable[..., Call], ...]
     kind: str = "cuda"
+    in_float32: bool = False
 
     def arguments(self) -> tuple[torch.Tensor, ...]:
         m, _, k = self.sizes
-        return q.CASES[self.function](*self.sizes) if self.function in q.CASES else (q.tokens(m, k),)
+        given = q.CASES[self.function](*self.sizes) if self.function in q.CASES else (q.tokens(m, k),)
+        return tuple(each.float() if self.in_float32 and each.is_floating_point() else each for each in given)
 
 
 def _tokens(count: int) -> tuple[int, int, int]:
@@ -113,6 +115,10 @@ ROWS = {
         f"{function.__name__}_{m}": Row(function, _tokens(m), (tinygemm if m == 1 else bf16_product,))
         for function in (q.gptq, q.awq, q.mxfp4, q.nf4, q.q4_0)
         for m in (1, 4096)
+    },
+    **{
+        f"int4_by_fp32_{m}": Row(q.rows_of_int32, _tokens(m), (fp32_product,), in_float32=True)
+        for m in (1, 16)
     },
     "int8_weights_1": Row(q.bytes_by_rows, _tokens(1), (bf16_product,)),
     "fp8_16": Row(q.scaled_mm, _tokens(16), (scaled_mm,)),

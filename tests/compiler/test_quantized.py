@@ -57,7 +57,7 @@ def test_weights_are_read_once_in_wide_loads(function):
     [
         (q.rows_of_int32, "thin", (1, 40, 256)),
         (q.scaled_mm, "thin", (9, 48, 144)),
-        (q.gptq, "wgmma", (70, 72, 128)),
+        (q.gptq, "wgmma", (70, 72, 384)),
         (q.int_mm, "wgmma", (70, 72, 144)),
         (q.int32_product, "sm_80", (70, 72, 144)),
         (q.fp8_in_blocks, "wgmma", (70, 128, 256)),
@@ -69,6 +69,16 @@ def test_tensor_cores(function, back_end, sizes):
     kernel.check(*kernel.traced.examples)
     if back_end == "thin":
         kernel.check(*kernel.traced.examples, misaligned=True)
+
+
+def test_a_few_tokens_of_float32_read_the_weights_packed():
+    torch.manual_seed(0)
+    given = q.CASES[q.rows_of_int32](5, 40, 384)
+    arguments = tuple(each.float() if each.is_floating_point() else each for each in given)
+    kernel = Traced(q.rows_of_int32, arguments, "cuda").kernel("cuda-tuned")
+    assert re.findall(r"static (?:int|void) (run_\w+)", kernel.source) == ["run_matmul"]
+    kernel.check(*arguments)
+    kernel.check(*arguments, misaligned=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

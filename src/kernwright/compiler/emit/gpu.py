@@ -271,7 +271,8 @@ class _Kernel(StatementPrinter):
         if isinstance(copy.via, CopyAtom):
             return call(f"kw::{copy.via.function}", self.place(target), self.address(source))
         if not isinstance(target.tile.element, t.Window):
-            return call(f"{self.place(target)}.load{'_ahead' * (copy.via == 'ahead')}", self.address(source))
+            hint = f"_{copy.via}" * (copy.via in ("ahead", "once"))
+            return call(f"{self.place(target)}.load{hint}", self.address(source))
         assert isinstance(source, t.Span)
         arguments: list[object] = [self.inner[source.buffer.name], call("Index", self.index(source.offset))]
         arguments += [self.index(source.buffer.size), wanted]

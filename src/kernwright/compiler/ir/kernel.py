@@ -129,12 +129,12 @@ class Assign:
 class Copy:
     """Neighbouring elements in one access: those of a tile in registers, or else `count`.
 
-    `ahead` also fetches their neighbours into L2.
+    `ahead` also fetches their neighbours into L2. So does `once`, which tells the caches not to keep them.
     """
 
     target: Place | Span
     source: Place | Span
-    via: CopyAtom | Literal["vector", "reversed", "ahead"] = "vector"
+    via: CopyAtom | Literal["vector", "reversed", "ahead", "once"] = "vector"
     count: Index = ONE
 
 

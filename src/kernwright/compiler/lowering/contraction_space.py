@@ -107,7 +107,7 @@ def _suits_thin(node: Matmul | Convolution, graph: Graph, target: Target) -> boo
         return False
     rows, columns, length = (size.at(graph.problem.dims) for size in (*node.shape[-2:], depth(node)))
     weights = node.inputs[columns >= rows]
-    is_served = node.operand_type.is_half or _operand_type(node, target).size <= 2
+    is_served = node.operand_type is DType.F32 or _operand_type(node, target).size <= 2
     return (
         is_served and holds_codes(weights) and max(rows, columns) >= 32 and length >= 128 and length % 16 == 0
     )

@@ -351,9 +351,10 @@ class PatchLoader:
                 exists = own.clamped(patch.run, "wanted_run", first_k // patch.depth + run)
                 yield (group * patch.lines + self.number * self.side.width, run * patch.depth), exists
 
-    def fetch(self, into: Sequence[Tile], first_k: Index) -> None:
+    def fetch(self, into: Sequence[Tile], first_k: Index, follows: bool = False) -> None:
+        """It `follows` the last stage's. Loads compete with `wgmma` for shared memory's bandwidth."""
         with self.each_patch(first_k):
-            self.patch.load(self.own, [tile.at(self.item) for tile in into])
+            self.patch.load(self.own, [tile.at(self.item) for tile in into], runs_on=self.runs * follows)
 
     def taken_from(self, ahead: Sequence[Tile]) -> list[Tile]:
         held = self.registers("codes")

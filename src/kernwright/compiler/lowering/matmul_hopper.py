@@ -200,7 +200,7 @@ class _Hopper(MatmulLowering):
                 )
                 held = {share: loader.taken_from(ahead[share]) for share, loader in loaders.items()}
                 for share, loader in loaders.items():
-                    loader.fetch(ahead[share], depth + DEPTH)
+                    loader.fetch(ahead[share], depth + DEPTH, follows=True)
                 for gather in (each for each in gathers if not each.side.is_k_major):
                     gather.find_rows(depth)
                     gather.fetch_indices(depth + DEPTH)

@@ -7,14 +7,17 @@ lane takes whole patches as they lie, and nothing is repacked. A block's warps s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from kernwright.compiler.ir import kernel as k
 from kernwright.compiler.ir import packed as p
 from kernwright.compiler.ir.atoms import MmaAtom
-from kernwright.compiler.ir.index import ONE, ZERO, Axis, Index, ceil_div, product, smaller
-from kernwright.compiler.ir.scalar import Apply, Const, Expr
+from kernwright.compiler.ir.index import ONE, ZERO, Axis, Index, Shape, ceil_div, product, smaller
+from kernwright.compiler.ir.scalar import Apply, Const, Expr, Load
 from kernwright.compiler.ir.tile_matmul import Factor, TileMatmul
 from kernwright.compiler.ir.tiles import (
     BLOCK,
@@ -34,7 +37,7 @@ from kernwright.compiler.lowering.builder import Builder
 from kernwright.compiler.lowering.contraction_space import ContractionSettings
 from kernwright.compiler.lowering.gpu import either, narrow_indices
 from kernwright.compiler.lowering.matmul import DIRECT, IS_DIRECT, sums_in
-from kernwright.compiler.lowering.patches import WORD_BYTES, Patch, patch_of
+from kernwright.compiler.lowering.patches import WORD_BYTES, Patch, patch_of, word_type
 from kernwright.dtypes import DType
 from kernwright.problem.model import Dims
 
@@ -62,6 +65,14 @@ class ThinSides:
     def token(self) -> Axis:
         return self.token_patch.line
 
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether a step's loads start a step early. Decoding needs those registers for more warps."""
+        return all(
+            isinstance(each, Load) and each.buffer.dtype is self.token_patch.dtype
+            for each in self.patches[0].elements[0]
+        )
+
 
 def thin_sides(step: TileMatmul, dims: Dims) -> ThinSides | None:
     """The longer side has the weights."""
@@ -76,14 +87,22 @@ def thin_sides(step: TileMatmul, dims: Dims) -> ThinSides | None:
     )
 
 
-def shared_bytes(settings: ContractionSettings, products: int) -> int:
-    return settings.warps * products * settings.rows * (settings.columns + _PADDING) * 4
+def shared_bytes(sides: ThinSides, settings: ContractionSettings) -> int:
+    return 4 * math.prod(_shared_sums(sides, settings))
+
+
+def _shared_sums(sides: ThinSides, settings: ContractionSettings) -> tuple[int, ...]:
+    """Tensor cores have added up those of a line's lanes already."""
+    parts = settings.warps * (_SHARING if sides.token_patch.dtype is DType.F32 else 1)
+    return parts, len(sides.weights), settings.rows, settings.columns + _PADDING
 
 
 def lower_thin(step: TileMatmul, settings: ContractionSettings, dims: Dims, atom: MmaAtom) -> k.Procedure:
     sides = thin_sides(step, dims)
     assert sides
-    lowering, size = _Thin(step, settings, sides, atom), shared_bytes(settings, len(sides.weights))
+    is_float = step.dtype is DType.F32
+    lowering = _InFloats(step, settings, sides) if is_float else _OnTensorCores(step, settings, sides, atom)
+    size = shared_bytes(sides, settings)
     threads = settings.warps * _LANES
     function = k.Function("kernel", tuple(lowering.statements), {}, (DIRECT,), threads, shared_bytes=size)
     extents = [axis.extent for axis in (*step.axes, step.k)]
@@ -96,18 +115,17 @@ def lower_thin(step: TileMatmul, settings: ContractionSettings, dims: Dims, atom
     return k.Procedure(either(tests, (direct,), (k.Launch(function, {DIRECT: ZERO}, lowering.blocks),)))
 
 
-class _Thin(Builder):
-    """A block has `rows` tokens and `columns` lines of the weights."""
+class _Thin(Builder, ABC):
+    """A block has `rows` tokens and `columns` lines. A lane loads `tokens`, and has `sums` for each."""
 
     def __init__(
-        self, step: TileMatmul, settings: ContractionSettings, sides: ThinSides, atom: MmaAtom
+        self, step: TileMatmul, settings: ContractionSettings, sides: ThinSides, tokens: int, sums: Shape
     ) -> None:
         super().__init__()
-        self.matmul, self.settings, self.sides, self.atom = step, settings, sides, atom
+        self.matmul, self.settings, self.sides = step, settings, sides
         self.patch, self.own_lines = sides.patches[0], settings.columns // _AT_ONCE
         self.own_patch = Variable("patch", Index.of(self.own_lines // self.patch.lines), small=True)
-        self.own_token = Variable("own_token", Index.of(settings.rows // _AT_ONCE), small=True)
-        self.slab = Variable("slab", Index.of(self.own_lines // 2), small=True)
+        self.own_token = Variable("own_token", Index.of(tokens), small=True)
         tiles = (
             Variable("line_tile", ceil_div(sides.lines.extent, settings.columns)),
             Variable("token_tile", ceil_div(sides.token.extent, settings.rows)),
@@ -121,7 +139,7 @@ class _Thin(Builder):
         self.define(_SET, THREAD.index % _LANES // _SHARING)
         self.define(_MEMBER, THREAD.index % _SHARING)
         dtype = step.sums_type
-        shape = (Index.of(len(sides.weights)), self.slab.extent, self.own_token.extent, Index.of(4))
+        shape = (Index.of(len(sides.weights)), self.own_token.extent, *sums)
         self.sums = self.alloc(Tile("sums", dtype, shape), Const(dtype, (), 0))
 
         depth = _SHARING * self.patch.depth
@@ -131,6 +149,17 @@ class _Thin(Builder):
             self.sum_patches(whole.index)
         self.sum_elements(whole.index * depth)
         self.finish()
+
+    @abstractmethod
+    def token_at(self) -> Index:
+        """The lane's `own_token`."""
+
+    @abstractmethod
+    def multiply(self, tokens: Tile, weights: Tile) -> None:
+        """Adds to the sums of `own_token`."""
+
+    @abstractmethod
+    def share_sums(self, parts: Tile, product: Axis) -> None: ...
 
     def find_group(self, line_tile: Variable, token_tile: Variable) -> None:
         height = Index.of(self.settings.rows)
@@ -158,45 +187,57 @@ class _Thin(Builder):
 
     def sum_patches(self, steps: Index) -> None:
         sides, own, warps = self.sides, self.own_patch, self.settings.warps
-        ahead = [patch.registers_for(self, "ahead", own.extent) for patch in sides.patches]
 
-        def fetch(step: Index) -> None:
-            with self.when(compare(step, "<", steps)), self.unrolled(own):
+        def registers(role: str) -> list[list[Tile]]:
+            return [patch.registers_for(self, role, own.extent) for patch in sides.patches]
+
+        def fetch(into: Sequence[Sequence[Tile]], step: Index, when: Expr | None = None) -> None:
+            with self.when(when), self.unrolled(own):
                 self.find_patch(step)
-                for patch, tiles in zip(sides.patches, ahead, strict=True):
-                    patch.load(self, [tile.at(own) for tile in tiles])
+                for patch, tiles in zip(sides.patches, into, strict=True):
+                    patch.load(self, [tile.at(own) for tile in tiles], once=True)
 
-        fetch(WARP.index)
+        ahead = registers("ahead") if sides.runs_ahead else None
+        if ahead:
+            fetch(ahead, WARP.index, compare(WARP, "<", steps))
         step = Variable("step")
         with self.inside(k.For((k.Range(step, WARP.index, steps, Index.of(warps)),))):
-            self.add(k.Comment("The next step's weights are on their way while this one's are decoded."))
-            held = [patch.registers_for(self, "codes", own.extent) for patch in sides.patches]
-            with self.unrolled(own):
-                for now, later in zip(held, ahead, strict=True):
-                    self.add(*(k.Assign(a.at(own), b.at(own)) for a, b in zip(now, later, strict=True)))
-            fetch(step.index + warps)
-            tokens, weights = self.words_for(self.patch.words)
-            with self.unrolled(self.own_token):
-                patch = sides.token_patch
-                self.nearest(patch.group, self.first_token + self.own_token.index * _AT_ONCE + _SET.index)
-                self.define(patch.run, step.index * _SHARING + _MEMBER.index)
-                places = [tile.at() for tile in patch.registers_for(self, "codes")]
-                patch.load(self, places)
-                (words,) = patch.decoded(self, places)
-                self.add(*(k.Assign(tokens.at(self.own_token, n), word) for n, word in enumerate(words)))
+            held = registers("codes")
+            if ahead:
+                with self.unrolled(own):
+                    for now, later in zip(held, ahead, strict=True):
+                        self.add(*(k.Assign(a.at(own), b.at(own)) for a, b in zip(now, later, strict=True)))
+                fetch(ahead, step.index + warps, compare(step.index + warps, "<", steps))
+            else:
+                fetch(held, step.index)
+            token_codes = sides.token_patch.registers_for(self, "codes", self.own_token.extent)
+            with self.each_token(step.index):
+                sides.token_patch.load(self, [tile.at(self.own_token) for tile in token_codes])
+            weights = self.words_for("weights", self.patch.words, len(sides.weights), self.own_lines)
             with self.unrolled(own):
                 self.find_patch(step.index)
                 for number, (patch, tiles) in enumerate(zip(sides.patches, held, strict=True)):
                     for line, words in enumerate(patch.decoded(self, [tile.at(own) for tile in tiles])):
                         at = number, own.index * patch.lines + line
                         self.add(*(k.Assign(weights.at(*at, n), word) for n, word in enumerate(words)))
-            self.multiply(tokens, weights)
+            with self.each_token(step.index):
+                tokens = self.words_for("tokens", self.patch.words)
+                (words,) = sides.token_patch.decoded(self, [tile.at(self.own_token) for tile in token_codes])
+                self.add(*(k.Assign(tokens.at(n), word) for n, word in enumerate(words)))
+                self.multiply(tokens, weights)
+
+    @contextmanager
+    def each_token(self, step: Index) -> Iterator[None]:
+        with self.unrolled(self.own_token):
+            self.nearest(self.sides.token_patch.group, self.token_at())
+            self.define(self.sides.token_patch.run, step * _SHARING + _MEMBER.index)
+            yield
 
     def sum_elements(self, start: Index) -> None:
         """What is left of the sum, element by element. Past its end they are zero."""
-        step, sides, depth = self.matmul, self.sides, self.atom.shape[2]
+        step, sides, count = self.matmul, self.sides, WORD_BYTES // self.matmul.dtype.size
         first, word = Variable("first_k"), Variable("word", Index.of(2), small=True)
-        count = WORD_BYTES // step.dtype.size
+        depth = _SHARING * 2 * count
         line = Variable("own_line", Index.of(self.own_lines), small=True)
 
         def gather(factor: Factor, into: Place) -> None:
@@ -210,60 +251,35 @@ class _Thin(Builder):
                 masked = (compare(at, "<", step.k.extent), value, Const(value.dtype, (), 0))
                 self.add(k.Assign(values.at(part), Apply(value.dtype, masked, "where")))
             operation = p.HALF_PAIR if step.dtype.is_half else p.BYTE_QUAD
-            self.add(
-                k.Assign(into, invocation(operation, *map(values.at, range(count)), parameters=(step.dtype,)))
-            )
+            joined = invocation(operation, *map(values.at, range(count)), parameters=(step.dtype,))
+            self.add(k.Assign(into, joined if count > 1 else values.at(0)))
 
         stride = Index.of(self.settings.warps * depth)
         with self.inside(
             k.For((k.Range(first, start + WARP.index * depth, step.k.extent, stride),), "rolled")
         ):
-            tokens, weights = self.words_for(2)
-            with self.unrolled(self.own_token, word):
-                self.nearest(sides.token, self.first_token + self.own_token.index * _AT_ONCE + _SET.index)
-                gather(sides.tokens, tokens.at(self.own_token, word))
+            weights = self.words_for("weights", 2, len(sides.weights), self.own_lines)
             with self.unrolled(line, word):
                 self.nearest(sides.lines, self.line_tile * self.settings.columns + self.line_at(line.index))
                 for number, factor in enumerate(sides.weights):
                     gather(factor, weights.at(number, line, word))
-            self.multiply(tokens, weights)
+            with self.unrolled(self.own_token):
+                tokens = self.words_for("tokens", 2)
+                with self.unrolled(word):
+                    self.nearest(sides.token, self.token_at())
+                    gather(sides.tokens, tokens.at(word))
+                self.multiply(tokens, weights)
 
-    def words_for(self, count: int) -> tuple[Tile, Tile]:
-        shape = map(Index.of, (len(self.sides.weights), self.own_lines, count))
-        return (
-            self.alloc(Tile("tokens", DType.U32, (self.own_token.extent, Index.of(count)))),
-            self.alloc(Tile("weights", DType.U32, tuple(shape))),
-        )
-
-    def multiply(self, tokens: Tile, weights: Tile) -> None:
-        piece, slab = Variable("slice", tokens.shape[1] // 2, small=True), self.slab
-        number = Variable("product", weights.shape[0], small=True)
-
-        def fragment(name: str, words: Sequence[Expr]) -> Place:
-            place = self.alloc(Tile(name, Fragment(self.matmul.dtype, len(words)))).at()
-            self.invoke(p.FILL_FRAGMENT, place, *words)
-            return place
-
-        with self.unrolled(piece, number, slab, self.own_token):
-            both = [piece.index * 2, piece.index * 2 + 1]
-            a = fragment(
-                "a", [weights.at(number, slab.index * 2 + line, at) for at in both for line in (0, 1)]
-            )
-            b = fragment("b", [tokens.at(self.own_token, at) for at in both])
-            self.add(k.Mma(self.atom, self.sums.at(number, slab, self.own_token, 0), a, b))
+    def words_for(self, name: str, count: int, *shape: int) -> Tile:
+        return self.alloc(Tile(name, word_type(self.matmul.dtype), tuple(map(Index.of, (*shape, count)))))
 
     def finish(self) -> None:
         step, settings, sides, dtype = self.matmul, self.settings, self.sides, self.sums.dtype
-        sizes = (settings.warps, len(sides.weights), settings.rows, settings.columns + _PADDING)
+        sizes = _shared_sums(sides, settings)
         parts = self.alloc(Tile("warp_sums", dtype, tuple(map(Index.of, sizes)), "shared", offset=0))
-        number, at = (
-            Variable("product", parts.shape[1], small=True),
-            Variable("number", Index.of(4), small=True),
-        )
-        with self.unrolled(number, self.slab, self.own_token, at):
-            token = self.own_token.index * _AT_ONCE + _MEMBER.index * 2 + at.index % 2
-            target = parts.at(WARP, number, token, self.line_at(self.slab.index * 2 + at.index // 2))
-            self.add(k.Assign(target, self.sums.at(number, self.slab, self.own_token, at)))
+        number = Variable("product", parts.shape[1], small=True)
+        with self.unrolled(number):
+            self.share_sums(parts, number)
         self.add(k.Barrier())
         element, warp = Variable("element", small=True), Variable("other", parts.shape[0], small=True)
         count, threads = Index.of(settings.rows * settings.columns), Index.of(settings.warps * _LANES)
@@ -280,3 +296,68 @@ class _Thin(Builder):
                     self.add(k.Assign(totals.at(number), total))
                 self.held.update({s: totals.at(s.product) for s in sums_in([s.value for s in step.stores])})
                 self.store_all(step.stores)
+
+
+class _OnTensorCores(_Thin):
+    """Each set of lanes loads another token."""
+
+    def __init__(
+        self, step: TileMatmul, settings: ContractionSettings, sides: ThinSides, atom: MmaAtom
+    ) -> None:
+        self.atom, self.slab = atom, Variable("slab", Index.of(settings.columns // _AT_ONCE // 2), small=True)
+        super().__init__(step, settings, sides, settings.rows // _AT_ONCE, (self.slab.extent, Index.of(4)))
+
+    def token_at(self) -> Index:
+        return self.first_token + self.own_token.index * _AT_ONCE + _SET.index
+
+    def multiply(self, tokens: Tile, weights: Tile) -> None:
+        piece, slab = Variable("slice", tokens.shape[0] // 2, small=True), self.slab
+        number = Variable("product", weights.shape[0], small=True)
+
+        def fragment(name: str, words: Sequence[Expr]) -> Place:
+            place = self.alloc(Tile(name, Fragment(self.matmul.dtype, len(words)))).at()
+            self.invoke(p.FILL_FRAGMENT, place, *words)
+            return place
+
+        with self.unrolled(piece, number, slab):
+            both = [piece.index * 2, piece.index * 2 + 1]
+            a = fragment(
+                "a", [weights.at(number, slab.index * 2 + line, at) for at in both for line in (0, 1)]
+            )
+            b = fragment("b", [tokens.at(at) for at in both])
+            self.add(k.Mma(self.atom, self.sums.at(number, self.own_token, slab, 0), a, b))
+
+    def share_sums(self, parts: Tile, product: Axis) -> None:
+        at = Variable("number", Index.of(4), small=True)
+        with self.unrolled(self.own_token, self.slab, at):
+            token = self.own_token.index * _AT_ONCE + _MEMBER.index * 2 + at.index % 2
+            target = parts.at(WARP, product, token, self.line_at(self.slab.index * 2 + at.index // 2))
+            self.add(k.Assign(target, self.sums.at(product, self.own_token, self.slab, at)))
+
+
+class _InFloats(_Thin):
+    """Tensor cores would round float32, so each lane multiplies its weights by every token."""
+
+    def __init__(self, step: TileMatmul, settings: ContractionSettings, sides: ThinSides) -> None:
+        self.line = Variable("own_line", Index.of(settings.columns // _AT_ONCE), small=True)
+        super().__init__(step, settings, sides, settings.rows, (self.line.extent,))
+
+    def token_at(self) -> Index:
+        return self.first_token + self.own_token.index
+
+    def multiply(self, tokens: Tile, weights: Tile) -> None:
+        at, number = (
+            Variable("at", tokens.shape[0], small=True),
+            Variable("product", weights.shape[0], small=True),
+        )
+        with self.unrolled(at, number, self.line):
+            total = self.sums.at(number, self.own_token, self.line)
+            factors = weights.at(number, self.line, at), tokens.at(at)
+            self.add(k.Assign(total, Apply(DType.F32, (*factors, total), "multiply_add")))
+
+    def share_sums(self, parts: Tile, product: Axis) -> None:
+        with self.unrolled(self.own_token, self.line):
+            target = parts.at(
+                WARP.index * _SHARING + _MEMBER.index, product, self.own_token, self.line_at(self.line.index)
+            )
+            self.add(k.Assign(target, self.sums.at(product, self.own_token, self.line)))

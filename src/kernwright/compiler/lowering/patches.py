@@ -17,9 +17,20 @@ from kernwright.compiler.ir import kernel as k
 from kernwright.compiler.ir import packed as p
 from kernwright.compiler.ir.index import Axis, Index
 from kernwright.compiler.ir.intervals import is_exact_in
-from kernwright.compiler.ir.scalar import Apply, Buffer, Const, Expr, Load, Lookup, Rewriter, find, walk
+from kernwright.compiler.ir.scalar import (
+    Apply,
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    Lookup,
+    Rewriter,
+    find,
+    lookups_in,
+    walk,
+)
 from kernwright.compiler.ir.tile_matmul import Factor, TileMatmul
-from kernwright.compiler.ir.tiles import Codes, Invocation, Place, Tile, Variable, invocation, span
+from kernwright.compiler.ir.tiles import Codes, Invocation, Place, Tile, Variable, compare, invocation, span
 from kernwright.compiler.lowering.builder import Builder
 from kernwright.compiler.lowering.gpu import alignment
 from kernwright.compiler.passes.operands import CHUNK_BYTES
@@ -137,10 +148,25 @@ class Patch:
         )
         return list(map(own.alloc, tiles))
 
-    def load(self, own: Builder, into: Sequence[Place]) -> None:
-        own.add(
-            *(k.Copy(to, span(each.buffer, each.start)) for to, each in zip(into, self.vectors, strict=True))
-        )
+    def load(self, own: Builder, into: Sequence[Place], once: bool = False, runs_on: int = 0) -> None:
+        """With `once`, caches do not keep the codes, which are its largest buffer.
+
+        With `runs_on`, the registers hold the patch so many runs earlier, whose scales may still serve.
+        """
+        sizes = [each.buffer.size.at(dict(self.dims)) for each in self.vectors]
+        for to, each, size in zip(into, self.vectors, sizes, strict=True):
+            stride, is_new = each.start.stride(self.run), None
+            if runs_on and stride == 0:
+                continue
+            if runs_on and stride is None and size < max(sizes) and not lookups_in([each.start]):
+                earlier = each.start.substitute({self.run: self.run.index - runs_on})
+                is_new = Apply(DType.BOOL, (compare(each.start - earlier, "==", 0),), "not")
+            with own.when(is_new):
+                own.add(
+                    k.Copy(
+                        to, span(each.buffer, each.start), "once" if once and size == max(sizes) else "ahead"
+                    )
+                )
 
     def decoded(self, own: Builder, held: Sequence[Place]) -> list[list[Expr]]:
         """The words of each line, from the vectors. What several of them need is computed here."""
@@ -174,6 +200,10 @@ class Patch:
         return (total + 3 * len(self.vectors)) / (self.lines * self.depth)
 
 
+def word_type(dtype: DType) -> DType:
+    return DType.F32 if dtype is DType.F32 else DType.U32
+
+
 def patch_of(step: TileMatmul, factor: Factor, dims: Dims) -> Patch | None:
     """The one with the fewest loads. None where the sum has no whole number of chunks."""
     return _best_patch(factor.parts[0], step.dtype, step.line_of(factor), step.k, tuple(dims.items()))
@@ -183,7 +213,7 @@ def patch_of(step: TileMatmul, factor: Factor, dims: Dims) -> Patch | None:
 def _best_patch(
     value: Expr, dtype: DType, line: Axis, depth_axis: Axis, dims: tuple[tuple[str, int], ...]
 ) -> Patch | None:
-    chunk, sizes = CHUNK_BYTES // dtype.size, dict(dims)
+    chunk, sizes = CHUNK_BYTES // min(dtype.size, 2), dict(dims)
     patches = [
         Patch(value, dtype, line, depth_axis, lines, chunks * chunk, dims)
         for lines, chunks in grid((1, 4, 8), (1, 2, 4))
@@ -233,7 +263,8 @@ class _Decoder:
 
     def _word(self, *values: Expr) -> Expr:
         """The values, each rounded to the operand's type, in one word."""
-        dtype = self.dtype
+        if (dtype := self.dtype) is DType.F32:
+            return self.scalar(*values)
         values = tuple(v.args[0] if isinstance(v, Apply) and v.op == dtype.value else v for v in values)
         loads = [v for v in values if isinstance(v, Load) and v in self.places and v.buffer.dtype is dtype]
         if len(loads) == len(values):

@@ -11,7 +11,7 @@ from kernwright.compiler.ir.graph import BlockScaled, Matmul
 from kernwright.compiler.ir.hopper import WARPGROUP
 from kernwright.compiler.ir.steps import Step
 from kernwright.compiler.ir.tile_matmul import Factor, TileMatmul
-from kernwright.compiler.lowering.contraction_space import BACK_ENDS, ContractionSettings
+from kernwright.compiler.lowering.contraction_space import BACK_ENDS, TENSOR_CORES, ContractionSettings
 from kernwright.compiler.lowering.matmul import patches_of
 from kernwright.compiler.lowering.matmul_space import LATENCY, LAUNCH, TensorCoreSpace, tile_matmul
 from kernwright.compiler.lowering.matmul_thin import ThinSides, shared_bytes, thin_sides
@@ -20,6 +20,7 @@ from kernwright.compiler.passes.operands import is_quantized, with_prologues
 from kernwright.dtypes import DType
 
 _THIN = {"rows": (8, 16, 32), "columns": (16, 32, 64, 128), "warps": (2, 4, 8, 16)}
+_FEW_FLOAT_TOKENS = 16
 _FEW_TOKENS, _MOST_THIN_TOKENS, _THIN_SHARED_BYTES = 48, 256, 48 << 10
 # For each multiprocessor: its registers, and the instructions of threads that it starts in a cycle.
 _REGISTERS, _ISSUED = 65536, 100
@@ -31,9 +32,16 @@ class QuantizedSpace(TensorCoreSpace):
 
     @cached_property
     def applies(self) -> bool:
-        if not isinstance(self.node, Matmul) or self.node.operand_type is DType.F32:
-            return False
-        return self.node.operand_type.size == 1 or self.decodes
+        return isinstance(self.node, Matmul) and (self.node.operand_type.size == 1 or self.decodes)
+
+    @property
+    def is_float32(self) -> bool:
+        """Then only `thin` decodes."""
+        return self.node.operand_type is DType.F32
+
+    @property
+    def thin_choices(self) -> Mapping[str, tuple[int, ...]]:
+        return _THIN | {"rows": (1, 2, 4)} if self.is_float32 else _THIN
 
     @cached_property
     def decoded(self) -> TileMatmul:
@@ -73,6 +81,9 @@ class QuantizedSpace(TensorCoreSpace):
     def ranking(self) -> Sequence[str]:
         if isinstance(self.node, BlockScaled):
             return ["wgmma"]
+        if self.is_float32:
+            is_few = self.thin and self.thin.token.extent.at(self.dims) <= _FEW_FLOAT_TOKENS
+            return ["thin"] * bool(is_few and self.tiles("thin")) + [*super().ranking()]
         own = ["wgmma"] * self.is_hopper + ["mma"] + ["thin"] * bool(self.thin and self.tiles("thin"))
         others = [name for name in super().ranking() if name not in own and self.node.operand_type.is_half]
         # Where nothing is decoded, TMA streams the weights as fast, and shares the tokens between warps.
@@ -82,13 +93,16 @@ class QuantizedSpace(TensorCoreSpace):
         return [*own, *others]
 
     def default(self) -> ContractionSettings:
-        return self.tiles(BACK_ENDS[self.back_ends[0]])[0]
+        first = BACK_ENDS[self.back_ends[0]]
+        return self.tiles(first)[0] if first in TENSOR_CORES else super().default()
 
     def tile_choices(self, back_end: str) -> Mapping[str, tuple[int, ...]]:
         if back_end == "thin":
-            return _THIN
+            return self.thin_choices
         choices = dict(super().tile_choices(back_end))
-        return choices | {"prologue": (0, 1) if self.decodes else (0,)} if "prologue" in choices else choices
+        if "prologue" not in choices or self.is_float32:
+            return choices
+        return choices | {"prologue": (0, 1) if self.decodes else (0,)}
 
     def tiles(self, back_end: str = "tiled") -> list[ContractionSettings]:
         if back_end != "thin":
@@ -97,21 +111,24 @@ class QuantizedSpace(TensorCoreSpace):
         start = ContractionSettings(BACK_ENDS.index("thin"))
         tiles = (
             start.changed(rows=rows, columns=columns, warps=warps)
-            for rows in _THIN["rows"]
+            for rows in self.thin_choices["rows"]
             for columns in _THIN["columns"]
             for warps in _THIN["warps"]
         )
         return sorted(filter(self.fits, tiles), key=self.cycles)
 
     def thin_registers(self, settings: ContractionSettings) -> int:
-        """A guess: the sums, the tokens, two steps' weights, and what decoding needs."""
+        """A guess: the sums, the tokens, the weights' codes, and what decoding needs."""
         assert self.thin
         patch, lines, tokens = (
             self.thin.patches[0],
             settings.columns // 8 * len(self.thin.weights),
             settings.rows // 8,
         )
-        return 2 * lines * tokens + patch.words * tokens + 2 * patch.registers * lines // patch.lines + 28
+        if self.is_float32:
+            return lines * (settings.rows + patch.words // 2) + 40
+        codes = (1 + self.thin.runs_ahead) * patch.registers * lines // patch.lines
+        return 2 * lines * tokens + patch.words * tokens + codes + 24
 
     def fits(self, settings: ContractionSettings) -> bool:
         if settings.back_end != "thin":
@@ -122,7 +139,7 @@ class QuantizedSpace(TensorCoreSpace):
         assert self.thin
         return (
             settings.columns % (8 * self.thin.patches[0].lines) == 0
-            and shared_bytes(settings, len(self.thin.weights)) <= _THIN_SHARED_BYTES
+            and shared_bytes(self.thin, settings) <= _THIN_SHARED_BYTES
             and self.thin_registers(settings) <= min(200, _REGISTERS // (32 * settings.warps))
         )
 
@@ -141,7 +158,9 @@ class QuantizedSpace(TensorCoreSpace):
 
     def cycles(self, settings: ContractionSettings) -> float:
         if settings.back_end != "thin":
-            return super().cycles(settings) * (2 if self.decodes and not settings.prologue else 1)
+            return super().cycles(settings) * (
+                2 if self.decodes and not (settings.prologue or self.is_float32) else 1
+            )
         assert self.thin
         (count, _, _, depth), sides, multiprocessors = self.sizes, self.thin, self.gpu.multiprocessors
         tokens, lines = (axis.extent.at(self.dims) for axis in (sides.token, sides.lines))
@@ -152,8 +171,11 @@ class QuantizedSpace(TensorCoreSpace):
             own_blocks, max(_REGISTERS // (32 * settings.warps * self.thin_registers(settings)), 1)
         )
         # Each weight is decoded, and each lane loads its tokens again for its own few lines.
+        product, load = (1, 56) if self.is_float32 else (1 / 32, 7)
         instructions = (
-            patch.instructions + settings.rows / 32 + 7 * min(settings.rows, tokens) / settings.columns
+            patch.instructions
+            + product * settings.rows
+            + load * min(settings.rows, tokens) / settings.columns
         )
         issue = (
             own_blocks * weights * instructions / _ISSUED / math.sqrt(min(resident * settings.warps / 28, 1))

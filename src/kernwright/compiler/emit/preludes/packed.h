@@ -8,15 +8,22 @@ template <class T, int N>
 struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Codes {
   static constexpr int BYTES = N * sizeof(T);
   uint32_t words[(BYTES + 3) / 4];
-  // What follows them is soon wanted, so it comes to L2 as well.
-  KW_INLINE void load(const T* from) {
 #if KW_PTX && __CUDA_ARCH__ >= 800
-    if constexpr (BYTES == 16) {
-      asm volatile("ld.global.nc.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from));
-      return;
-    }
+#define KW_LOAD_CODES(hints)                                                                                        \
+  if constexpr (BYTES == 16) asm volatile("ld.global.nc" hints ".v4.u32 {%0, %1, %2, %3}, [%4];"                    \
+                                          : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from)); \
+  if constexpr (BYTES == 8) asm("ld.global.nc" hints ".v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from)); \
+  if constexpr (BYTES == 4) asm("ld.global.nc" hints ".u32 %0, [%1];" : "=r"(words[0]) : "l"(from));                \
+  if constexpr (BYTES == 2) asm("ld.global.nc" hints ".u16 %0, [%1];" : "=r"(words[0]) : "l"(from));                \
+  if constexpr (BYTES == 1) asm("ld.global.nc" hints ".u8 %0, [%1];" : "=r"(words[0]) : "l"(from))
+#else
+#define KW_LOAD_CODES(hints) load(from)
 #endif
+  // What follows them is soon wanted, so it comes to L2 as well.
+  KW_INLINE void load_ahead(const T* from) { KW_LOAD_CODES(".L2::256B"); }
+  // Weights that are read once push nothing out of L1, and are the first to leave L2.
+  KW_INLINE void load_once(const T* from) { KW_LOAD_CODES(".L1::no_allocate.L2::256B"); }
+  KW_INLINE void load(const T* from) {
     if constexpr (BYTES >= 4) *this = *reinterpret_cast<const Codes*>(from);
     else words[0] = *reinterpret_cast<const std::conditional_t<BYTES == 1, uint8_t, uint16_t>*>(from);
   }
