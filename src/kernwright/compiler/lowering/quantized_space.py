@@ -126,7 +126,7 @@ class QuantizedSpace(TensorCoreSpace):
             settings.rows // 8,
         )
         if self.is_float32:
-            return lines * (settings.rows + patch.words // 2) + 40
+            return lines * (settings.rows + 18) + 32
         codes = (1 + self.thin.runs_ahead) * patch.registers * lines // patch.lines
         return 2 * lines * tokens + patch.words * tokens + codes + 24
 
@@ -171,7 +171,7 @@ class QuantizedSpace(TensorCoreSpace):
             own_blocks, max(_REGISTERS // (32 * settings.warps * self.thin_registers(settings)), 1)
         )
         # Each weight is decoded, and each lane loads its tokens again for its own few lines.
-        product, load = (1, 56) if self.is_float32 else (1 / 32, 7)
+        product, load = (1, 40) if self.is_float32 else (1 / 32, 4)
         instructions = (
             patch.instructions
             + product * settings.rows
@@ -183,5 +183,5 @@ class QuantizedSpace(TensorCoreSpace):
         steps = -(-depth // (4 * patch.depth * settings.warps))
         waits = -(-own_blocks // resident) * (steps + 4) * LATENCY * 0.6
         size = count * products * lines * depth * patch.registers * 4 / (patch.lines * patch.depth)
-        size *= (1 + -(-tokens // settings.rows)) / 2
+        size *= -(-tokens // settings.rows)
         return max(issue, waits, self.moving(size)) + 0.4 * (issue + waits) + LAUNCH
