@@ -89,6 +89,28 @@ def test_the_verifier_refuses_a_broken_pipeline(layer, change, fault):
         verify(replace(procedure, body=changed(procedure.body, change)))
 
 
+def test_gemvs_of_one_vector_share_a_kernel_that_starts_early_and_waits():
+    def gated(x, gate, up):
+        x = x * x.square().mean().rsqrt()
+        return F.silu(gate @ x) * (up @ x)
+
+    target = target_for("cuda", "sm_90a")
+    plan = make_plan(
+        Traced(gated, (torch.randn(512), torch.randn(1024, 512), torch.randn(1024, 512)), "cuda").graph,
+        target,
+    )
+    norm, gemv = plan.program.steps
+    assert len(norm.reductions) == 1 and len(gemv.reductions) == 2
+    procedure = lower(plan.program, target, gemv, plan.spaces[gemv.name].default())
+    launch = procedure.body[-1].body[-1]
+    launch = launch if isinstance(launch, k.Launch) else launch.body[-1]
+    opening = [each.invocation.operation.function for each in launch.function.body[:3]]
+    assert opening == ["prefetch_rows", "prefetch_rows", "await_earlier_kernels"]
+    careless = replace(launch, function=replace(launch.function, body=launch.function.body[3:]))
+    with pytest.raises(ValueError, match="must first wait"):
+        verify(replace(procedure, body=(careless,)))
+
+
 def test_each_stage_is_explained(layer):
     graph, regions, schedule, kernel_ir = explain(*layer).split("\n== ")
     assert "= Matmul(" in graph

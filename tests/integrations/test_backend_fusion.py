@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import random
 
 import pytest
 import torch
@@ -12,7 +13,16 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import kernwright
-from kernwright.integrations.backend import builder, freeing, losses, patches, sequence, workers
+from kernwright.integrations.backend import (
+    builder,
+    cuda_graphs,
+    freeing,
+    losses,
+    patches,
+    pools,
+    sequence,
+    workers,
+)
 
 __all__ = ["fresh"]
 
@@ -208,6 +218,31 @@ def test_large_static_sizes_are_a_kernels_dims(device, monkeypatch):
     assert_no_trouble()
 
 
+def test_the_gradient_of_a_pool_is_gathered_as_it_would_be_scattered():
+    draw = random.Random(0).randint
+    for _ in range(200):
+        window, stride, dilation = ([draw(1, most), draw(1, most)] for most in (4, 3, 2))
+        options = (
+            window,
+            stride * draw(0, 1),
+            [draw(0, size // 2) for size in window],
+            dilation,
+            bool(draw(0, 1)),
+        )
+        image = torch.randn(2, 3, draw(7, 12), draw(7, 12)).round()
+        pooled, indices = torch.ops.aten.max_pool2d_with_indices(image, *options)
+        given = torch.randn_like(pooled), image, *options, indices
+        assert_close(pools.pool_gradient(*given), torch.ops.aten.max_pool2d_with_indices_backward(*given))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_pools_gradient_is_a_kernel(device):
+    image = torch.randn(2, 8, 9, 10, device=device).to(memory_format=torch.channels_last).requires_grad_()
+    pool = functools.partial(functional.max_pool2d, kernel_size=3, stride=2, padding=1)
+    assert_close(*(torch.autograd.grad(f(image).sin().sum(), image) for f in (compiled(pool, **ALL), pool)))
+    assert pools.POOL_GRADIENT in fused()
+
+
 def test_a_convolution_over_patches_is_a_matmul():
     image, weight, bias = torch.randn(2, 3, 9, 13), torch.randn(5, 3, 4, 3), torch.randn(5)
     expected = functional.conv2d(image, weight, bias, (4, 3))
@@ -234,21 +269,30 @@ def test_a_worker_that_dies_costs_only_its_job(tmp_path):
 
 
 @pytest.mark.gpu
-def test_reduce_overhead_replays_a_graph_and_guards_its_results(launches):
+def test_reduce_overhead_replays_a_graph_and_overwrites_nothing(launches):
     model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.LayerNorm(64)).cuda()
     fast, inputs = compiled(model, mode="reduce-overhead"), torch.randn(6, 8, 64, device="cuda")
     with torch.no_grad():
-        for x in inputs[:3]:
-            assert_close(held := fast(x), model(x), atol=1e-4, rtol=1e-4)
+        held = [fast(x) for x in inputs[:3]]
         launches.clear()
-        assert_close(fast(inputs[3]), model(inputs[3]), atol=1e-4, rtol=1e-4)
-    assert not launches
-    with pytest.raises(RuntimeError, match="overwritten"):
-        held + 1
-    for x in inputs:
-        gradients = [torch.autograd.grad(f(x).sin().sum(), list(model.parameters())) for f in (model, fast)]
-        assert_close(*gradients, atol=1e-3, rtol=1e-3)
-        del gradients
+        held += [fast(x) for x in inputs[3:]]
+        assert_close(torch.stack(held), model(inputs), atol=1e-4, rtol=1e-4)
+    assert kernels() and not launches
+    seen = []
+    for function in (model, fast):
+        model.zero_grad()
+        for x in inputs:
+            function(x).sin().sum().backward()
+        seen.append([parameter.grad for parameter in model.parameters()])
+    assert_close(*seen, atol=1e-3, rtol=1e-3)
+
+
+def test_copies_of_views_still_share_their_memory():
+    base = torch.randn(4, 6)
+    whole, part = cuda_graphs.copies_of([base, base[1:, ::2]])
+    assert_close((whole, part), (base, base[1:, ::2]), check_stride=True)
+    part.zero_()
+    assert (whole == 0).sum() == 9 and base.all()
 
 
 @pytest.mark.gpu

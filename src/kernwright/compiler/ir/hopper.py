@@ -14,6 +14,8 @@ PANEL_BYTES, TILE_ALIGNMENT = 128, 1024
 SHARED_BYTES, REGISTERS = 232448, 65536
 
 ROUNDS = Operation("rounds", "rounds_of", 90)
+AWAIT_EARLIER = Operation("griddepcontrol.wait", "await_earlier_kernels", 90)
+PREFETCH_ROWS = Operation("cp.async.bulk.prefetch", "prefetch_rows", 90)
 ELECT_ONE = Operation("elect.sync", "elect_one", 90, is_collective=True)
 FENCE_ASYNC = Operation("fence.proxy.async", "fence_async", 90)
 PUBLISH_BARRIERS = Operation("fence.mbarrier_init", "publish_barriers", 90, is_collective=True)

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 from kernwright.compiler.ir import kernel as k
-from kernwright.compiler.ir.atoms import Operation
 from kernwright.compiler.ir.combiners import combiner
+from kernwright.compiler.ir.hopper import PREFETCH_ROWS
 from kernwright.compiler.ir.index import ONE, ZERO, Axis, Index, ceil_div, flatten
 from kernwright.compiler.ir.nouns import noun
 from kernwright.compiler.ir.scalar import Apply, Expr, Prefix
@@ -48,7 +48,6 @@ from kernwright.problem.model import Dims
 # Whether the row fits the registers of its threads, and how many blocks then hold it.
 RESIDENT, CLUSTER = Switch("RESIDENT"), Constant("CLUSTER")
 _IS_RESIDENT = Flag(DType.BOOL, (), RESIDENT)
-_PREFETCH = Operation("cp.async.bulk.prefetch", "prefetch_rows", 90)
 _ROW, _BOUNDS = Variable("row"), (Variable("split_start"), Variable("split_end"))
 
 
@@ -91,7 +90,9 @@ class GpuRows(GpuLowering):
         is_fetched = self.settings.early and kernel.rows and not self.across
         matrices = [load.buffer for load in kernel.loads if is_fetched and load.offset == dense]
         sizes = kernel.row_count * kernel.row_length, ROWS * kernel.row_length
-        fetches = (invocation(_PREFETCH, span(m, ZERO), *sizes) for m in matrices if m.storage == "argument")
+        fetches = (
+            invocation(PREFETCH_ROWS, span(m, ZERO), *sizes) for m in matrices if m.storage == "argument"
+        )
         return (*map(k.Invoke, fetches), *super().opening())
 
     def launch(self, function: k.Function, arguments: Mapping[Constant, Index], is_narrow: bool) -> k.Launch:

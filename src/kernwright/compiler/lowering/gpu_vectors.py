@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from kernwright.compiler.ir import kernel as k
 from kernwright.compiler.ir import tiles as t
-from kernwright.compiler.ir.atoms import Operation
+from kernwright.compiler.ir.hopper import AWAIT_EARLIER
 from kernwright.compiler.ir.index import ZERO, Axis, Binary, Index, product, smaller
 from kernwright.compiler.ir.kernel_walk import expressions_in, operands, roots_of, statements_in
 from kernwright.compiler.ir.nouns import noun
@@ -45,9 +45,6 @@ _ON_HOST = frozenset({"add", "sub", "mul", "div", "neg", "pow", "sqrt", "exp", "
 
 def constants(**values: Index | int) -> dict[Constant, Index]:
     return {Constant(name): Index.of(value) for name, value in values.items()}
-
-
-AWAIT_EARLIER = Operation("griddepcontrol.wait", "await_earlier_kernels", 90)
 
 
 class GpuLowering(RowLowering):

@@ -29,7 +29,7 @@ Calls = Mapping[Node, tuple[Site, Runner]]
 
 # A run's results are all allocated before it, and its inputs freed after it. Past this, that costs more
 # memory than another call costs time.
-_MOST_RUN_BYTES = 64 << 20
+_MOST_RUN_BYTES = 256 << 20
 
 
 def assembled(module: GraphModule, partition: Partition, calls: Calls) -> Callable[[list[Any]], Any]:

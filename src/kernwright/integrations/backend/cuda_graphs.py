@@ -1,6 +1,7 @@
 """Replay a compiled graph as a CUDA graph.
 
-PyTorch's graph trees share one pool between passes, and make a result raise once a replay has overwritten it.
+PyTorch's graph trees share one pool between the passes. A replay writes over the results of the one before,
+in silence, so the caller gets copies.
 """
 
 from __future__ import annotations
@@ -57,7 +58,16 @@ class CudaGraphs:
         written = {storage_of(node) for node in module.graph.nodes if is_write(node)}
         values = map(value_of, placeholders)
         outputs: Any = module.graph.output_node().args[0]
-        run = cudagraphify_impl(
+        # A forward pass also returns what it saves, which the trees keep until the backward pass has run.
+        count = TracingContext.get().fw_metadata.num_forward_returns if kind == "forward" else None  # type: ignore[union-attr]
+        shared: dict[Node, list[int]] = {}
+        for place, node in enumerate(outputs[:count]):
+            if isinstance(node, Node) and isinstance(value_of(node), torch.Tensor):
+                shared.setdefault(storage_of(node), []).append(place)
+        copied = [
+            places for owner, places in shared.items() if kind == "backward" or owner.op != "placeholder"
+        ]
+        replay = cudagraphify_impl(
             function,
             [hints([value])[0] if isinstance(value, torch.SymInt) else value for value in values],
             static,
@@ -68,5 +78,23 @@ class CudaGraphs:
             placeholders=tuple(get_placeholder_info(module.graph)),
             mutated_input_idxs=tuple(n for n, node in enumerate(placeholders) if node in written),
         )
+
+        def run(arguments: list[Any]) -> list[Any]:
+            results: list[Any] = list(replay(arguments))
+            for places in copied:
+                for place, copy in zip(places, copies_of([results[place] for place in places]), strict=True):
+                    results[place] = copy
+            return results
+
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
+
+
+def copies_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Of views of one storage. They keep their strides, and still share their memory."""
+    if len(tensors) == 1 and tensors[0].is_contiguous():
+        return [tensors[0].clone()]
+    storage = tensors[0].untyped_storage().clone()
+    return [
+        each.new_empty(0).set_(storage, each.storage_offset(), each.shape, each.stride()) for each in tensors
+    ]

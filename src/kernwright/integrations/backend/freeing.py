@@ -38,7 +38,8 @@ class Freeing:
             tensors = [value_of(members[0].all_input_nodes[0])]
         largest = max(tensors, key=lambda each: each.numel() if _is_static(each) else 0)
         self._factors: dict[int, tuple[int, ...]] = {}
-        if not all(map(_is_static, tensors)) or largest.numel() <= MOST_STATIC_ELEMENTS:
+        is_copy = all(name_of(member) in ("clone", "copy_") for member in members)
+        if is_copy or not all(map(_is_static, tensors)) or largest.numel() <= MOST_STATIC_ELEMENTS:
             return
         operands = (value_of(each) for member in members for each in member.all_input_nodes)
         shapes = [_in_memory_order(each) for each in (*tensors, *operands) if _is_static(each)]

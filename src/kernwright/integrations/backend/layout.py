@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from kernwright.integrations.backend.options import Options
 from kernwright.integrations.backend.placement import has_wgmma
@@ -50,9 +52,23 @@ def to_channels_last(module: GraphModule) -> None:
         copy = _copy_after(node, torch.channels_last)
         for user in users:
             user.replace_input_with(node, copy)
+    _turn_weights(node for node in graph.nodes if node in operators and name_of(node) in _CONVOLUTIONS)
     for node in turned:
         node.meta["val"] = _blank_like(value_of(node), torch.channels_last)
     module.recompile()
+
+
+def _turn_weights(convolutions: Iterable[Node]) -> None:
+    """Once for both passes, and side by side. cuDNN would do it in each call, with a launch from Python."""
+    copies: dict[Node, Node] = {}
+    for node in list(convolutions):
+        weight = node.args[_CONVOLUTIONS[name_of(node)]]
+        assert isinstance(weight, Node)
+        if value_of(weight).is_cuda and not value_of(weight).is_contiguous(memory_format=torch.channels_last):
+            if weight not in copies:
+                copies[weight] = _copy_after(weight, torch.channels_last)
+                copies[weight].meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            node.update_arg(_CONVOLUTIONS[name_of(node)], copies[weight])
 
 
 def suits_kernels(module: GraphModule, options: Options) -> bool:

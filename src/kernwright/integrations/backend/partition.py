@@ -15,6 +15,7 @@ import torch
 from torch.fx import Graph, Node
 
 from kernwright.integrations.backend.placement import LOOKUPS, Placement, Reason, is_light, sums_rows
+from kernwright.integrations.backend.pools import POOL_GRADIENT
 from kernwright.integrations.backend.values import (
     elements_of,
     is_item,
@@ -28,6 +29,7 @@ from kernwright.integrations.backend.values import (
 # Compile time grows faster than a kernel's length, and the gain from fusing does not.
 _MOST_OPERATORS = 48
 _TABLE_SHARE = 16
+_SMALL_COPY = 1 << 22
 
 
 @dataclass(eq=False)
@@ -47,6 +49,7 @@ class Partition:
         self._position = {node: position for position, node in enumerate(graph.nodes)}
         self._writes: list[Node] = []
         self._sums: list[Node] = []
+        self._copies: list[Node] = []
         self._after_products: set[Node] = set()
         for node in graph.nodes:
             if node in self.views or is_item(node) or placement.is_size(node):
@@ -125,7 +128,9 @@ class Partition:
             self._close(self._producers(write for write in self._writes if storage_of(write) in touched))
 
     def _add(self, node: Node) -> None:
-        operands, stands_alone = node.all_input_nodes, self.placement.is_wide_product(node)
+        operands = node.all_input_nodes
+        # Random indices leave a pool's gradient mostly zero, which would hide faults in what follows it.
+        stands_alone = self.placement.is_wide_product(node) or name_of(node) == POOL_GRADIENT
         if name_of(node) in LOOKUPS:
             # The judge can draw valid indices only where they are inputs.
             tensors = [each for each in operands if isinstance(value_of(each), torch.Tensor)]
@@ -141,6 +146,9 @@ class Partition:
         if name_of(node) == "copy_" and self._writes and name_of(self._writes[-1]) == "copy_":
             # A graph ends with the new values of its inputs, which can share a launch.
             producers = self._producers([*operands, self._writes[-1]])
+        if not producers and self._is_small_copy(node):
+            # Such as weights and their gradients, on the way to another layout.
+            producers, self._copies = self._producers(self._copies), [node]
         # Where a pool's indices are used, rounding before it could move them to a near tie.
         selects = "max_pool" in name_of(node) and any(each.args[1:] == (1,) for each in results_of(node))
         if stands_alone or selects or sum(len(group.members) for group in producers) >= _MOST_OPERATORS:
@@ -152,6 +160,14 @@ class Partition:
         earlier = (member for group in producers for member in group.members)
         group = Group([*sorted(earlier, key=self._position.__getitem__), node], is_open=not stands_alone)
         self._owners.update(dict.fromkeys(group.members, group))
+
+    def _is_small_copy(self, node: Node) -> bool:
+        if name_of(node) != "clone" or not self.placement.joins_neighbours(node):
+            return False
+        is_final = all(
+            reader.op == "output" or "convolution" in name_of(reader) for reader in self.readers(node)
+        )
+        return is_final and elements_of(node) <= _SMALL_COPY
 
     def _is_shared_table(self, group: Group, reader: Node) -> bool:
         """Small work that many read, such as RoPE's angles. Its first reader stays equal to the others."""

@@ -14,6 +14,7 @@ from torch.fx import Node
 from kernwright.compiler.frontend.operators import OPERATORS
 from kernwright.dtypes import DType
 from kernwright.integrations.backend.options import Products
+from kernwright.integrations.backend.pools import POOL_GRADIENT, suits_gathering
 from kernwright.integrations.backend.values import (
     Symbols,
     expression,
@@ -51,11 +52,11 @@ _ONE_PASS = frozenset(
     prims::convert_element_type""".split()  # noqa: SIM905
 )
 # Tracing would show this too, but only after their neighbours were grouped with them.
-_SCATTERS = ("embedding_dense_backward", "max_pool2d_with_indices_backward", "nll_loss_backward")
+_SCATTERS = ("embedding_dense_backward", "nll_loss_backward")
 SCATTERS_OR_SORTS = "it scatters or sorts, which a kernel does in plain loops"
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 _LEAST_PRODUCT_FLOPS = 1 << 23
-# A GPU does so many in about the time that Python takes to launch them.
+# A GPU does so many in about the time that Python takes to launch them. Such a product joins a native run.
 _LAUNCH_FLOPS = 1 << 33
 _THIN = 4
 _LEAST_INTEGER_ELEMENTS = 1 << 16
@@ -118,7 +119,8 @@ class Placement:
         is_library |= name not in OPERATORS and name.startswith("linalg_")
         if is_library or (name in MATRIX_PRODUCTS and target._overloadname == "dtype"):
             return Reason("PyTorch has a tuned kernel for it")
-        if name in _SCATTERS:
+        is_scattered = name == POOL_GRADIENT and not (self.joins_neighbours(node) and suits_gathering(node))
+        if name in _SCATTERS or is_scattered:
             return Reason(SCATTERS_OR_SORTS)
         if torch.Tag.nondeterministic_seeded in target.tags:
             return Reason("random, so it draws from PyTorch's generator")
@@ -200,8 +202,9 @@ class Placement:
         """cuBLAS is slow for rows that are not whole 16 bytes, and has no strict float32 on tensor cores."""
         if name_of(node) not in MATRIX_PRODUCTS or not value_of(node).is_cuda:
             return False
-        if self.is_thin_product(node) or flops_of(node) < _LAUNCH_FLOPS:
-            return self.kind != "inference"
+        # With a bias, a kernel has the library store wider sums.
+        if self.is_thin_product(node) or flops_of(node) < _LAUNCH_FLOPS * (8 if name_of(node) == "mm" else 1):
+            return False
         result, operands = value_of(node), map(value_of, node.all_input_nodes[-2:])
         steps = [step for tensor in (result, *operands) for step in hints(tensor.stride()) if step > 1]
         is_strict = result.itemsize == 4 and not Tf32.current().matmuls

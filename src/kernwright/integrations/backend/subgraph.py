@@ -16,6 +16,7 @@ from kernwright.integrations.backend.attention import attend
 from kernwright.integrations.backend.freeing import Freeing
 from kernwright.integrations.backend.partition import Partition
 from kernwright.integrations.backend.placement import ATTENTION, CAST, CONTRACTIONS, MATRIX_PRODUCTS, is_free
+from kernwright.integrations.backend.pools import POOL_GRADIENT, pool_gradient
 from kernwright.integrations.backend.values import (
     Order,
     ancestors,
@@ -35,6 +36,7 @@ from kernwright.problem.running.execution import dtype_of
 
 aten = torch.ops.aten
 
+_WRITTEN_OUT: dict[str, Callable[..., Any]] = {ATTENTION: attend, POOL_GRADIENT: pool_gradient}
 _MOST_NAME_PARTS = 4
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -285,8 +287,8 @@ class _Extraction:
                 args = (args[0], shape, *args[2:])
             if name_of(node) in ("view", "_unsafe_view"):
                 function = aten.reshape.default  # Strides inside may differ from those in the graph.
-            elif name_of(node) == ATTENTION:
-                function = attend
+            elif name_of(node) in _WRITTEN_OUT:
+                function = _WRITTEN_OUT[name_of(node)]
             elif name_of(node) == CAST:
                 function, args, kwargs = aten._to_copy.default, args[:1], {"dtype": args[1]}
             self._results[node] = self._step(function, *args, **kwargs)
