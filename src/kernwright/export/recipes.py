@@ -49,7 +49,12 @@ def recipe_of(result: BuildResult, command: Sequence[str], text: str) -> Recipe:
         cause = f"{result.name} is HIP that was built for an NVIDIA GPU, which serves only to test it."
         raise Unsupported(cause, "Build it with --target cuda, or for an AMD architecture.")
     hardware = result.environment.hardware
-    arch = _named_cpu(hardware, text) if result.arch == NATIVE and isinstance(hardware, Cpu) else result.arch
+    types = {tensor["dtype"] for tensor in result.problem["tensors"]}
+    arch = (
+        _named_cpu(hardware, text, types)
+        if result.arch == NATIVE and isinstance(hardware, Cpu)
+        else result.arch
+    )
     flags = compile_flags(Target(result.target, arch, hardware))
     # A wheel of OpenBLAS has its own names for the functions.
     flags += [word for word in command if word.startswith("-D")]
@@ -77,10 +82,12 @@ def recipe_of(result: BuildResult, command: Sequence[str], text: str) -> Recipe:
     )
 
 
-def _named_cpu(cpu: Cpu, text: str) -> str:
+def _named_cpu(cpu: Cpu, text: str, types: set[str]) -> str:
     """`-march=native` would mean whatever builds the package. Extensions count if the source has them."""
     marks = {"int8": ("VNNI", "DOTPROD"), "i8mm": ("MATMUL_INT8",), "bf16": ("AVX512BF16", "FEATURE_BF16")}
     used = {kind for kind in cpu.dot_products if any(mark in text for mark in marks.get(kind, ()))}
+    # Helpers mention bf16 whether or not a kernel has any.
+    used -= set() if "bfloat16" in types else {"bf16"}
     if cpu.isa == "avx512" and "bf16" in used:
         return "avx512-bf16"
     if cpu.isa in ("avx2", "avx512") and "int8" in used:

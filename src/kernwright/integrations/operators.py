@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from kernwright.targets.cache import digest
 Tensors = Mapping[str, torch.Tensor]
 
 _MOST_LAUNCHES = 4096
+_LIBRARY = torch.library.Library("kernwright", "FRAGMENT")
 _OPERATORS: dict[str, Operator] = {}
 
 
@@ -36,6 +38,7 @@ class Operator:
         self.read = [tensor.name for tensor in problem.tensors if tensor.access == "in"]
         self.written = [tensor.name for tensor in problem.outputs if not tensor.returned]
         self._returned = [tensor for tensor in problem.tensors if tensor.returned]
+        self._overload = _defined(bool(self.written), len(self._returned))
         self._launches: dict[tuple[int, ...], ByName] = {}
         # Inductor's cache on disk knows the call by this alone, so it must tell what the results are like.
         self._key = f"{digest(json.dumps(problem_to_json(problem)))[:16]}-{len(_OPERATORS)}"
@@ -58,10 +61,9 @@ class Operator:
             [tensors[name] for name in self.read],
             [dims[name] for name in self._kernel.problem.dims],
         )
-        if self.written:
-            results = torch.ops.kernwright.launch_(self._key, read, [tensors[n] for n in self.written], sizes)
-        else:
-            results = torch.ops.kernwright.launch(self._key, read, sizes)
+        groups = [read, [tensors[name] for name in self.written]] if self.written else [read]
+        results = self._overload(self._key, *groups, sizes)
+        results = [results] if isinstance(results, torch.Tensor) else results or []
         return {**tensors, **{t.name: result for t, result in zip(self._returned, results, strict=True)}}
 
     def run(self, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
@@ -83,13 +85,22 @@ class Operator:
         ]
 
 
-def _launch(key: str, *arguments: Any) -> list[torch.Tensor]:
-    *groups, sizes = arguments
-    return _OPERATORS[key].run([tensor for group in groups for tensor in group], sizes)
+@functools.cache
+def _defined(writes: bool, count: int) -> Any:
+    """One for each count of results, since PyTorch cannot follow a write by an operator that gives a list."""
 
+    def as_declared(results: Sequence[torch.Tensor]) -> Any:
+        return results[0] if count == 1 else tuple(results) or None
 
-_LIBRARY = torch.library.Library("kernwright", "FRAGMENT")
-for _name, _written in (("launch", ""), ("launch_", "Tensor(a!)[] written, ")):
-    _LIBRARY.define(f"{_name}(str kernel, Tensor[] read, {_written}SymInt[] dims) -> Tensor[]")
-    _LIBRARY.impl(_name, _launch, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"kernwright::{_name}", lambda key, *rest: _OPERATORS[key].fake(rest[-1]))
+    def launch(key: str, *arguments: Any) -> Any:
+        *groups, sizes = arguments
+        return as_declared(_OPERATORS[key].run([tensor for group in groups for tensor in group], sizes))
+
+    name, written = (f"write{count}", "Tensor(a!)[] written, ") if writes else (f"launch{count}", "")
+    results = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
+    _LIBRARY.define(f"{name}(str kernel, Tensor[] read, {written}SymInt[] dims) -> {results}")
+    _LIBRARY.impl(name, launch, "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        f"kernwright::{name}", lambda key, *rest: as_declared(_OPERATORS[key].fake(rest[-1]))
+    )
+    return getattr(torch.ops.kernwright, name).default
