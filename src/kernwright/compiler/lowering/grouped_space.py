@@ -178,11 +178,10 @@ class GroupedSpace(QuantizedSpace):
         # A cluster saves power where tiles are full. Elsewhere its blocks only wait for each other.
         is_full = step.ragged == step.k or self.mean_length >= 4 * height
         tile *= 1 if settings.cluster == 1 else 0.96 if is_full and not is_gathered[1] else 1.2
-        busy = (
-            math.hypot(tile * waves, self.moving(weights)) * 0.2
-            + max(tile * waves, self.moving(weights)) * 0.8
-        )
-        total = busy * math.ceil(waves) / waves if waves < 2 else busy * (1 + 0.5 / waves)
+        busy = tile * (math.ceil(waves) if waves < 2 else waves + 0.5)
+        # Narrow tiles keep fewer of the weights' bytes on their way.
+        waiting = self.moving(weights) * (1 + 16 / settings.columns)
+        total = 0.2 * math.hypot(busy, waiting) + 0.8 * max(busy, waiting)
         return (total + LATENCY + LAUNCH) * (4 if self.decodes and not settings.prologue else 1)
 
     def thin_cycles(self, settings: ContractionSettings) -> float:

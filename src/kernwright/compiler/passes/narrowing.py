@@ -241,6 +241,8 @@ def scale_grouped_blocks(graph: Graph) -> Graph:
         across = SCALED_DEPTH if _is_shared(b.scale, -1, SCALED_DEPTH) else 1
         scales = _sampled(a.scale, (1, SCALED_DEPTH)), _sampled(b.scale, (SCALED_DEPTH, across))
         inputs = (_kept_before_gather(a.codes), b.codes, node.inputs[2], *scales)
-        return g.cast(Grouped(node.shape, DType.F32, inputs, (1, across)), node.dtype)
+        sums = g.cast(Grouped(node.shape, DType.F32, inputs, (1, across)), node.dtype)
+        # Otherwise the floats would be stored, and their readers would round them.
+        return Kept(node.shape, node.dtype, (sums,), "cast")
 
     return _noted(rewrite(graph, change), rounded)
