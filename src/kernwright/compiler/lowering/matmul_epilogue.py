@@ -128,6 +128,8 @@ class Epilogue:
         # A lane keeps its columns within a panel, so what is the same in every row is loaded once.
         held = sum(own.vec * w.buffer.dtype.size * (items if step.m in w.base.axes else 1) for w in windows)
         turns = self.slab.extent * self.panel.extent
+        # Sums beside the stores keep their terms, and an operand that is spilled is waited for.
+        registers -= 32 * bool(self.with_stores)
         self.ahead = min(4 * max(registers, 0) // held, turns.at({})) if held else 0
         for window in windows if self.ahead else ():
             tile = Tile(
