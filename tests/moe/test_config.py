@@ -158,6 +158,10 @@ def test_other_models_are_read_as_transformers_builds_them(tmp_path):
     )
 
 
+def test_a_block_is_read_alone_where_its_model_cannot_be_built(tmp_path):
+    assert sizes(read(tmp_path, {"model_type": "lfm2_moe"})) == (2048, 1792, 32, 4)
+
+
 def test_an_unknown_model_needs_the_flags(tmp_path):
     unknown = {**MIXTRAL, "model_type": "brand_new"}
     with pytest.raises(

@@ -42,7 +42,8 @@ def layer_of(document: Mapping[str, Any]) -> dict[str, Any]:
         path, experts = found[-1]
         block = model.get_submodule(path.rpartition(".")[0])
         around = model.get_submodule(path.rpartition(".")[0].rpartition(".")[0])
-        width = getattr(getattr(experts, "config", model.config), "hidden_size", sizes[-1]["hidden"])
+        config = getattr(experts, "config", getattr(model, "config", None))
+        width = getattr(config, "hidden_size", sizes[-1]["hidden"])
         fields |= _gate(experts, sizes[-1]) | _routing(block, experts, sizes[-1]["experts"], width)
     matrices = (
         p for name, p in around.named_parameters() if "shared" in name and p.ndim > 1 and 1 not in p.shape
