@@ -28,7 +28,7 @@ def _name(step: KernelStep) -> str:
 def _lines(steps: Sequence[KernelStep], labels: Sequence[str]) -> Iterator[Block]:
     lines = sorted({line for step in steps for line in step.lines}, key=lambda line: (line.file, line.number))
     has_several_files = len({line.file for line in lines}) > 1
-    rows = [
+    rows: list[list[str | Verbatim]] = [
         [
             f"{line.file}:{line.number}" if has_several_files else str(line.number),
             Verbatim(line.text),

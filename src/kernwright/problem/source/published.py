@@ -257,10 +257,10 @@ class _Writer:
         if len(filled) <= _FEW_SHAPES or sum(sum(elements(each)) for each in filled) <= _FEW_ELEMENTS:
             return filled
         varies = [bool(dim_names(*shape)) for shape in self._shapes.values()]
-        sizes = [sum(itertools.compress(elements(each), varies)) for each in filled]
+        totals = [sum(itertools.compress(elements(each), varies)) for each in filled]
         tuned = [0]
-        for number, size in enumerate(sizes):
-            tuned += [number] * (size * _SIZE_STEP <= sizes[tuned[-1]])
+        for number, total in enumerate(totals):
+            tuned += [number] * (total * _SIZE_STEP <= totals[tuned[-1]])
         if len(tuned) < len(filled):
             self._notes.append(
                 f"Of the workloads' {len(filled)} shapes, {len(tuned)} that span their sizes are checked and "
