@@ -133,7 +133,7 @@ class GroupedSpace(QuantizedSpace):
 
     def cycles(self, settings: ContractionSettings) -> float:
         if settings.back_end == "thin":
-            return self.thin_cycles(settings)
+            return super().cycles(settings)
         (groups, rows, columns, depth), step = self.sizes, self.fused
         height, deep = settings.rows * settings.cluster, PANEL_BYTES // step.dtype.size
         if step.ragged == step.m:
@@ -184,20 +184,5 @@ class GroupedSpace(QuantizedSpace):
         total = 0.2 * math.hypot(busy, waiting) + 0.8 * max(busy, waiting)
         return (total + LATENCY + LAUNCH) * (4 if self.decodes and not settings.prologue else 1)
 
-    def thin_cycles(self, settings: ContractionSettings) -> float:
-        assert self.thin
-        (groups, _, columns, depth), patch, products = (
-            self.sizes,
-            self.thin.patches[0],
-            len(self.thin.weights),
-        )
-        blocks = groups * self.parts_of_a_group(settings.rows) * -(-columns // (products * settings.columns))
-        own_blocks = max(blocks / self.gpu.multiprocessors, 1)
-        resident = min(own_blocks, max(65536 // (32 * settings.warps * self.thin_registers(settings)), 1))
-        instructions = (
-            patch.instructions + settings.rows / 32 + 2 * settings.rows / (products * settings.columns)
-        )
-        issue = own_blocks * products * settings.columns * depth * instructions / 100
-        steps = -(-depth // (4 * patch.depth * settings.warps))
-        waits = own_blocks / resident * (steps + 5) * LATENCY * 0.6
-        return max(issue, waits) + 0.4 * (issue + waits) + LAUNCH
+    def thin_passes(self, settings: ContractionSettings) -> tuple[float, float]:
+        return self.sizes[0] * self.parts_of_a_group(settings.rows), max(self.mean_length, 1)

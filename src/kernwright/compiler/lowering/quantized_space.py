@@ -156,16 +156,22 @@ class QuantizedSpace(TensorCoreSpace):
             sum(3 * patch.instructions * lines[f] * depth / WARPGROUP for f, patch in patches.items()) + 200
         )
 
+    def thin_passes(self, settings: ContractionSettings) -> tuple[float, float]:
+        """How often a matrix of weights is read, and the tokens that each has."""
+        assert self.thin
+        tokens = self.thin.token.extent.at(self.dims)
+        return self.sizes[0] * -(-tokens // settings.rows), tokens
+
     def cycles(self, settings: ContractionSettings) -> float:
         if settings.back_end != "thin":
             return super().cycles(settings) * (
                 2 if self.decodes and not (settings.prologue or self.is_float32) else 1
             )
         assert self.thin
-        (count, _, _, depth), sides, multiprocessors = self.sizes, self.thin, self.gpu.multiprocessors
-        tokens, lines = (axis.extent.at(self.dims) for axis in (sides.token, sides.lines))
+        depth, sides, multiprocessors = self.sizes[3], self.thin, self.gpu.multiprocessors
+        (passes, tokens), lines = self.thin_passes(settings), sides.lines.extent.at(self.dims)
         patch, products = sides.patches[0], len(sides.weights)
-        blocks = count * -(-tokens // settings.rows) * -(-lines // settings.columns)
+        blocks = passes * -(-lines // settings.columns)
         own_blocks, weights = -(-blocks // multiprocessors), products * settings.columns * depth
         resident = min(
             own_blocks, max(_REGISTERS // (32 * settings.warps * self.thin_registers(settings)), 1)
@@ -182,6 +188,5 @@ class QuantizedSpace(TensorCoreSpace):
         )
         steps = -(-depth // (4 * patch.depth * settings.warps))
         waits = -(-own_blocks // resident) * (steps + 4) * LATENCY * 0.6
-        size = count * products * lines * depth * patch.registers * 4 / (patch.lines * patch.depth)
-        size *= -(-tokens // settings.rows)
+        size = passes * products * lines * depth * patch.registers * 4 / (patch.lines * patch.depth)
         return max(issue, waits, self.moving(size)) + 0.4 * (issue + waits) + LAUNCH
