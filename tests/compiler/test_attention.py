@@ -10,7 +10,7 @@ import attention_cases
 import pytest
 import torch
 from attention_cases import cases, causal, positions, scores
-from compiling import Traced, assert_close, target_for
+from compiling import IN_A_CAMPAIGN, Traced, assert_close, target_for
 from torch.utils._pytree import tree_leaves
 
 from kernwright import targets
@@ -326,6 +326,7 @@ def test_nvcc_takes_hoppers_kernel():
     assert "wgmma_attention<" in kernel.source and kernel.build(targets.build, device_compile=True)
 
 
+@IN_A_CAMPAIGN
 @pytest.mark.gpu
 @pytest.mark.parametrize("row", ["causal", "paged", "causal_backward", "capped_window_backward"])
 def test_the_judge_passes_the_kernels_that_are_timed(row, monkeypatch):
