@@ -213,7 +213,8 @@ def _outsized_temporary(study: Study, arguments: Arguments, largest: int) -> tup
     is_possible = (
         study.facts.contraction_flops and largest * max(arguments.dims.values(), default=largest) > limit
     )
-    if not is_possible or reference.is_opaque or study.looped:  # Recording a loop is slow.
+    # Recording a loop is slow.
+    if not is_possible or reference.is_opaque or study.is_recurrent or study.looped:
         return 0, None
     temporary, program = reference.by_rows(arguments, limit)
     return temporary * (temporary > limit), program
