@@ -7,7 +7,7 @@ TORCH := $(shell grep -o "torch==[0-9.]*" pyproject.toml)
 .PHONY: demo test lint
 
 demo: $(VENV)/usable
-	$(BIN)/kernwright build examples/attention.py
+	$(BIN)/kernwright build examples/attention.py --dims N=256
 	$(BIN)/kernwright report cases/attention
 
 test: $(VENV)/installed
