@@ -135,6 +135,9 @@ class Placement:
         starts = [] if is_write(node) else hints(result.storage_offset() for result in results)
         if any(starts) or any(memory_order(result) is None for result in results):
             return Reason("its result has gaps in memory")
+        is_pool = name == "max_pool2d_with_indices" and len(results) > 1 and results[0].is_cuda
+        if is_pool and memory_order(results[0]) != tuple(range(results[0].dim())):
+            return Reason("channels-last, where PyTorch gives a window of -inf an index outside it")
         if results[0].is_cuda and _divides_integers(node):
             return Reason("on a GPU it divides by zero in silence, where a kernel would stop")
         return self._contraction_reason(node) if name in CONTRACTIONS else None
