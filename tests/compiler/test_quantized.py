@@ -12,6 +12,7 @@ from kernwright.build.triton import checked_triton
 from kernwright.compiler.ir.steps import Contraction
 from kernwright.compiler.lowering.matmul import patches_of
 from kernwright.compiler.lowering.plan import make_plan
+from kernwright.grouping import grouped_matmul
 from kernwright.judge import Judge
 
 NEEDS_ARM = pytest.mark.needs("aarch64-linux-gnu-g++", "qemu-aarch64")
@@ -69,6 +70,18 @@ def test_tensor_cores(function, back_end, sizes):
     kernel.check(*kernel.traced.examples)
     if back_end == "thin":
         kernel.check(*kernel.traced.examples, misaligned=True)
+
+
+def test_few_tokens_of_each_expert_read_its_weights_packed():
+    def experts(x, codes, s, ends):
+        w = torch.stack((codes & 15, codes >> 4), -1).flatten(2).to(x.dtype) - 8
+        return grouped_matmul(x, (w * s[..., None]).mT, ends)
+
+    torch.manual_seed(0)
+    arguments = q.tokens(14, 320), q.u8(3, 40, 160), q.scales(3, 40), torch.tensor([11, 11, 14]).int()
+    kernel = Traced(experts, arguments, "cuda").kernel("cuda-tuned")
+    assert ".load_once(" in kernel.source
+    kernel.check(*arguments)
 
 
 def test_a_few_tokens_of_float32_read_the_weights_packed():
