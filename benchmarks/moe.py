@@ -123,11 +123,12 @@ def measure(row, entrants, seconds):
     times, outputs = race([call for call, _ in entrants.values()], seconds)
     for (name, (_, expected)), results in zip(entrants.items(), outputs, strict=True):
         for result, wanted in zip(results, expected(), strict=False):
-            error = float(
-                ((result - wanted).abs().flatten(1).amax(1) / wanted.abs().flatten(1).amax(1)).max()
-            )
-            # A routing weight's gradient is a sum of terms that cancel.
-            if not error <= TOLERANCE[row.geometry.dtype] * (3 if row.is_training else 1):
+            sizes = wanted.abs().flatten(1).amax(1).float()
+            if wanted.shape[1:] == (row.geometry.top_k,):
+                # A routing weight's gradient is a sum of terms that cancel, and a token has only a few.
+                sizes = sizes.clamp(min=sizes.mean())
+            error = float(((result - wanted).abs().flatten(1).amax(1) / sizes).max())
+            if not error <= TOLERANCE[row.geometry.dtype] * (2 if row.is_training else 1):
                 raise CheckFailed(f"{name} is wrong by {error:.3g} of a row's largest value.")
     found = dict(zip(entrants, times, strict=True))
     vllm = [found.pop(name) for name in entrants if name.startswith("vllm")]
