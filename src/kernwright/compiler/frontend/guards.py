@@ -96,13 +96,13 @@ def _asks_for_channels(condition: sympy.Basic) -> bool:
     return asker.co_filename.startswith(TORCH) and "strides_like_channels_last" in asker.co_name
 
 
-def _asker() -> CodeType | None:
-    codes = (frame.f_code for frame, _ in current_frames())
+def _asker(helper: str = "") -> CodeType | None:
+    codes = (frame.f_code for frame, _ in current_frames() if frame.f_code.co_name != helper)
     return next((code for code in codes if not code.co_filename.endswith(_BETWEEN)), None)
 
 
 def _is_asked_by(*functions: str) -> bool:
-    asker = _asker()
+    asker = _asker(helper="is_same_shape")
     return asker is not None and asker.co_filename.startswith(TORCH) and asker.co_name in functions
 
 
