@@ -14,7 +14,15 @@ def test_every_weight_is_kept(spelling, repack):
     torch.manual_seed(0)
     _, *checkpoint = q.CASES[spelling](1, 24, 256)
     x = torch.eye(256, dtype=torch.float16)
+    checkpoint[1] &= ~0x11111111 if spelling is q.gptq else -1  # That spelling takes a stored 15 for 16.
     assert torch.equal(int4.linear(x, *repack(*checkpoint)), spelling(x, *checkpoint))
+
+
+def test_gptq_stores_a_zero_point_of_0_as_15():
+    _, words, zeros, scales = q.CASES[q.gptq](1, 24, 256)
+    stored = int4.from_gptq(words, torch.full_like(zeros, -1), scales)
+    meant, x = int4.from_gptq(words, 0 * zeros, scales, zero_offset=0), torch.eye(256).half()
+    assert torch.equal(int4.linear(x, *stored), int4.linear(x, *meant))
 
 
 def test_columns_are_sorted_by_their_groups_and_read_packed():

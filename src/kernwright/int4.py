@@ -58,9 +58,9 @@ def from_gptq(
 ) -> Weights:
     """Of int32 [K / 8, N], int32 [groups, N / 8], [groups, N], and each input's group.
 
-    The format `gptq` stores each zero point less one. For `gptq_v2`, `zero_offset` is 0.
+    The format `gptq` stores each zero point less one, so 0 as 15. For `gptq_v2`, `zero_offset` is 0.
     """
-    codes, zeros = _nibbles(qweight.t(), _SHIFTS), _nibbles(qzeros, _SHIFTS) + zero_offset
+    codes, zeros = _nibbles(qweight.t(), _SHIFTS), (_nibbles(qzeros, _SHIFTS) + zero_offset) & 15
     if g_idx is None:
         return _packed(codes, zeros, scales, None)
     groups, order = g_idx.long().sort(stable=True)
