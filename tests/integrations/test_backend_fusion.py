@@ -249,15 +249,15 @@ def test_a_convolution_over_patches_is_a_matmul():
     assert_close(patches.on_patches(image, weight, bias), expected, check_stride=True)
 
 
-@IN_A_CAMPAIGN
-def test_workers_build_what_the_caller_then_loads(monkeypatch, tmp_path):
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=IN_A_CAMPAIGN), DEVICES[1]])
+def test_workers_build_what_the_caller_then_loads(device, monkeypatch, tmp_path):
     def model(x):
         return x.sigmoid() * x, x.softmax(0), x.tanh().sum(1)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(workers, "count_for", lambda device: 2)
     monkeypatch.setattr(builder.Builder, "_judged", None)
-    x = torch.randn(6, 8)
+    x = torch.randn(6, 8, device=device)
     assert_close(compiled(model)(x), model(x))
     assert [kernel.was_cached for kernel in kernels()] == [False] * 3
 

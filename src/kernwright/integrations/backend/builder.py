@@ -13,18 +13,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import sympy
 import torch
 
 from kernwright import targets
 from kernwright.compiler.frontend import trace
 from kernwright.compiler.ir import graph as nodes
 from kernwright.compiler.ir.graph import Graph
-from kernwright.dtypes import DType
 from kernwright.errors import BadInput, Error
 from kernwright.integrations.backend import workers
 from kernwright.integrations.backend.options import Options
 from kernwright.integrations.backend.placement import SCATTERS_OR_SORTS, Reason
+from kernwright.integrations.backend.report import LOG
 from kernwright.integrations.backend.runner import Runner
 from kernwright.integrations.backend.subgraph import Subgraph
 from kernwright.integrations.backend.values import inverse
@@ -40,7 +39,6 @@ from kernwright.integrations.kernel import BoundKernel, target_on
 from kernwright.integrations.tf32 import Tf32
 from kernwright.judge.memory import available_bytes
 from kernwright.machine import Kind, Target
-from kernwright.problem.model import Problem, Tensor
 from kernwright.problem.record import problem_from_json, problem_to_json
 from kernwright.problem.running.execution import torch_dtype
 from kernwright.search.gate import Gate
@@ -121,6 +119,10 @@ class Builder:
         jobs = [(functools.partial(job, each), _memory_need(each)) for each in new]
         memory = available_bytes("cpu") if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
         self._apart(workers.run, jobs, count, memory)
+        if missing := sum(self._apart(self._is_new, each) is True for each in new):
+            LOG.warning(
+                "Kernwright's workers left %d of %d kernels, which it builds in turn.", missing, len(new)
+            )
 
     def _is_new(self, subgraph: Subgraph) -> bool:
         if self._cache.has(self._key(subgraph)):
@@ -224,14 +226,6 @@ class Builder:
             None, source=checked.source.name, problem=problem_to_json(graph.problem), notes=notes
         )
         return record | {checked.source.name: checked.source.read_bytes()}
-
-
-def rehearse() -> None:
-    """The first trace imports and registers much, which workers then inherit."""
-    vector = Tensor("x", DType.F32, (sympy.Integer(2),))
-    result = Tensor("out", DType.F32, None, "out", returned=True)
-    trace(Problem("rehearsal", (vector, result), (), ({},), lambda given: (given["x"].softmax(0),)), "cuda")
-    _fingerprint()
 
 
 def _build_alone(options: Options, tf32: Tf32, threads: int, subgraph: Subgraph) -> None:

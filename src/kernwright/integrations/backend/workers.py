@@ -29,12 +29,11 @@ from kernwright.judge.memory import available_bytes
 Job = tuple[Callable[[], object], int]
 
 _MOST_WORKERS, _HOST_BYTES = 16, 3 << 30
+# It only imports. Workers could not use a GPU once it had asked for one, which even a trace may do.
 _START = """
 import pickle, sys
 sys.path[:] = pickle.load(sys.stdin.buffer)
 import kernwright.judge.session
-from kernwright.integrations.backend.builder import rehearse
-rehearse()
 from kernwright.integrations.backend.workers import serve
 serve()
 """
