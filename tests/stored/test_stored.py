@@ -89,6 +89,9 @@ def test_a_design_with_an_edited_knob(stored, form):
 def test_a_moe_profile_and_its_plan(stored):
     plan = json.loads((stored / "moe/moe_plan.json").read_text())
     assert f"Try {plan['pattern']}" in page_of(stored / "moe")
+    # What the release could not state has the value that it assumed.
+    newer = {"tensor_parallel": 1, "is_gated": True, "model_hidden": 0, "packing": "", "group_size": 128}
+    plan["profile"]["workload"]["geometry"] |= newer
     again = succeeds("moe", "plan", "--profile", stored / "moe/moe_profile.json", "--out-dir", stored / "new")
     assert (again["profile"], again["pattern_key"]) == (plan["profile"], plan["pattern_key"])
     from kernwright.moe.workflow.stored import plan_document, read_plan
