@@ -2,11 +2,13 @@
 
 `@pytest.mark.needs("hipcc")` skips without the program on a user's machine, and fails in CI.
 `@pytest.mark.gpu` skips wherever there is no CUDA device, CI included.
+`@pytest.mark.sampled` runs a fixed two fifths of a test's cases, and all of them with `--campaign 1`.
 """
 
 import gc
 import os
 import shutil
+import zlib
 
 import pytest
 
@@ -18,6 +20,18 @@ def pytest_configure(config):
     gc.set_threshold(50_000)
     config.addinivalue_line("markers", "needs(*programs): the test runs these programs")
     config.addinivalue_line("markers", "gpu: the test runs on a CUDA device")
+    config.addinivalue_line("markers", "sampled: most of the test's cases run only in a campaign")
+
+
+def pytest_collection_modifyitems(config, items):
+    cases = {}
+    for item in items:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("gpu"):
+            cases.setdefault(item.function, []).append(item)
+    for each in () if config.getoption("campaign") else cases.values():
+        each.sort(key=lambda item: zlib.crc32(item.name.encode()))
+        for item in each[-(-2 * len(each) // 5) :]:
+            item.add_marker(pytest.mark.skip(reason="runs with --campaign 1"))
 
 
 def pytest_runtest_setup(item):

@@ -126,6 +126,7 @@ def follow(manifest, command):
     "name",
     [pytest.param(name, marks=IN_A_CAMPAIGN) if name in ("matmul", "layer norm") else name for name in CASES],
 )
+@pytest.mark.sampled
 def test_from_inspection_to_benchmark(tmp_path, script, name):
     source, dims, kind, parameters = CASES[name]
     ref, case, shape = write_reference(tmp_path, source), tmp_path / "my case", json.dumps(dims)

@@ -10,6 +10,7 @@ import anyio
 import pytest
 import typer
 from commands import kernwright
+from compiling import IN_A_CAMPAIGN
 from jsonschema import Draft202012Validator
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.stdio import stdio_client
@@ -54,6 +55,7 @@ def connect(tmp_path):
 
 
 @pytest.mark.needs("g++")
+@IN_A_CAMPAIGN
 async def test_a_build_reports_progress_and_its_prints_go_to_the_log(tmp_path, connect):
     folder = tmp_path / "my kérnels"
     folder.mkdir()

@@ -55,6 +55,7 @@ def draw(shapes):
 
 
 @pytest.mark.parametrize("name", MOVED)
+@pytest.mark.sampled
 def test_a_moved_sum_does_less_work_and_gives_the_same(name):
     function, shapes = MOVED[name]
     traced = Traced(function, draw(shapes))

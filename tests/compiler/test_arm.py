@@ -130,6 +130,7 @@ def pairings(request, *usual):
 
 
 @pytest.mark.parametrize("arch", ["neon", "sve128", "sve256", "sve512"])
+@pytest.mark.sampled
 def test_sixteen_operators_pass_on_vectors(arch, request):
     pairings(request, "neon", "sve256")
     built = check(sixteen(), arch)

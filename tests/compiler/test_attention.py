@@ -79,6 +79,7 @@ def layouts(plan):
     return [Layout(step, plan.program.problem.dims) for step in steps]
 
 
+@pytest.mark.sampled
 def test_every_spelling_is_fused_and_stores_no_scores(spelling):
     name = spelling
     plan = planned(name)
@@ -263,6 +264,7 @@ def test_gradients_of_halves_on_a_cpu():
         ("any_mask", "hip", torch.float32, {}),
     ],
 )
+@pytest.mark.sampled
 def test_on_gpus_or_their_emulator(name, form, dtype, options):
     if options.get("arch") and target_for(form, options["arch"]).execution == "native":
         options = {**options, "arch": None, "kernel": "mma"}

@@ -154,6 +154,7 @@ def three_by_three(x, w, u):
         pytest.param(F32, "cuda", None, 60, marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.sampled
 def test_winograds_transforms(dtype, kind, arch, outputs):
     def arguments(batch, outputs, *image):
         return draw(dtype, (batch, 13, *image), (outputs, 13, 2, 3, 3), (38, 13, 3, 3))
@@ -195,6 +196,7 @@ def require(library, target):
         ("convolution", torch.int64, "tiled"),
     ],
 )
+@pytest.mark.sampled
 def test_cpu_back_ends_are_right_at_any_dims(suite, dtype, back_end):
     check_suite(suite, dtype, require(back_end, target_for("cpu")), back_end)
 

@@ -7,6 +7,7 @@ from operator_cases import CASES, make_arguments
 
 @pytest.mark.needs("g++")
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled
 def test_matches_eager(name, request):
     function, *specs = CASES[name]
     examples = make_arguments(specs)

@@ -42,6 +42,7 @@ def as_function(operator, sample):
 
 @pytest.mark.needs("g++")
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sampled
 def test_samples_match_eager(name, operators, request):
     torch.manual_seed(0)
     samples = list(operators[name].sample_inputs("cpu", torch.float32))

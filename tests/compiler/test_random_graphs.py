@@ -79,6 +79,7 @@ def exact_reference(rng):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.sampled
 def test_exact_arithmetic_has_eagers_bits(device, seed):
     rng = random.Random(seed if device == "cpu" else f"{device} {seed}")
     references = [exact_reference(rng) for _ in range(GRAPHS_IN_A_BUILD)]
@@ -88,6 +89,7 @@ def test_exact_arithmetic_has_eagers_bits(device, seed):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.sampled
 def test_tiny_and_huge_values_scale_their_results(device, seed):
     rng = random.Random(seed if device == "cpu" else f"{device} {seed}")
     scales = [rng.choice([1e-30, 1e-25, 1e-20, 1e18, 1e25, 1e31]) for _ in range(GRAPHS_IN_A_BUILD)]

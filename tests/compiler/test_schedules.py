@@ -28,6 +28,7 @@ def check_at_every_size(name, form, choose, arch=None, tuned_for="example"):
     "name", [*list(CASES)[::4], *(pytest.param(name, marks=IN_A_CAMPAIGN) for name in list(CASES)[2::4])]
 )
 @pytest.mark.parametrize("form", ["cpu-tuned", "cuda-tuned"])
+@pytest.mark.sampled
 def test_a_random_schedule_matches_eager(name, form):
     check_at_every_size(name, form, random_schedule(random.Random(name)))
 
@@ -149,6 +150,7 @@ def _everything(x, w, index, image):
         pytest.param("cpu-tuned", "neon", marks=pytest.mark.needs("aarch64-linux-gnu-g++")),
     ],
 )
+@pytest.mark.sampled
 def test_the_real_compiler_accepts_it(form, arch):
     traced = Traced(_everything, make_arguments(["M L:bfloat16", "L:bfloat16", "M K<L", "H W"]))
     built = traced.kernel(form, arch).build(targets.compile_only)

@@ -225,6 +225,7 @@ def with_backend(backend, *tensors):
 
 @pytest.mark.parametrize("special", [math.nan, math.inf])
 @pytest.mark.parametrize("batch", [(2,), (1, 2)], ids=["math", "fused"])
+@pytest.mark.sampled
 def test_what_is_masked_may_be_skipped_or_multiplied(randn, device, batch, special):
     q, k, v = (randn(*batch, 160, 64, dtype=torch.bfloat16) for _ in range(3))
     k[..., 0, 150, 3] = v[..., 1, 140, 5] = special

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from commands import kernwright
+from compiling import IN_A_CAMPAIGN
 from judge.conftest import one_thread  # noqa: F401
 from judge.judging import RELU, RELU_LOOP, relu
 
@@ -189,6 +190,7 @@ extern "C" void solve(const float* x, float* out, int N) { relu<<<(N + 255) / 25
 """
 
 
+@IN_A_CAMPAIGN
 def test_without_a_device_candidates_are_checked_and_none_is_promoted(case):
     (case / "kernel.hip").write_text(HIP_RELU)
     arguments = [str(word).replace("kernel.cpp", "kernel.hip") for word in flags(case, branches=1)[:-2]]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from commands import kernwright
+from compiling import IN_A_CAMPAIGN
 from targets.sshd import ssh_host, sshd  # noqa: F401
 
 from kernwright.errors import MissingTool
@@ -64,6 +65,7 @@ def test_a_length_that_depends_on_the_data_must_be_stated(tmp_path):
     assert "--shape table=" in unknown.json["proof"][-1]["message"]
 
 
+@IN_A_CAMPAIGN
 def test_a_pytorch_extension_gets_as_far_as_optimize_setup(tmp_path, monkeypatch):
     done = port(tmp_path, "extension.cu", "--dims", "M=8,N=100")
     assert done.json["status"] == "verified"

@@ -197,6 +197,7 @@ def test_an_examples_plan_passes_and_its_page_is_current(example, name):
 
 @pytest.mark.parametrize("name", EVERYWHERE)
 @pytest.mark.parametrize("kind", ["cpu", "cuda"])
+@pytest.mark.sampled
 def test_an_examples_variants_are_right_at_small_dims(example, tmp_path, kind):
     plan, _ = read_plan(example / "plan.yaml")
     target = resolve(TargetOptions(target=kind))

@@ -59,6 +59,7 @@ def await_victim(mark, driver):
     return json.loads(mark.read_text())
 
 
+@IN_A_CAMPAIGN
 def test_a_cluster_loses_a_node_and_a_worker_but_no_problem_and_resumes(tmp_path):
     if importlib.util.find_spec("ray") is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("ray is not installed")

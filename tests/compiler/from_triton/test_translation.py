@@ -60,6 +60,7 @@ def verdict_on(translation, folder, kind, depth="quick", edit=lambda text: text)
 
 @pytest.mark.needs("hipcc")
 @pytest.mark.parametrize("name", TUTORIALS)
+@pytest.mark.sampled
 def test_a_tutorial_kernel_compiles_with_hipcc_and_passes_in_the_emulator(tmp_path, name):
     options, kind, constraints = TUTORIALS[name]
     flags = [

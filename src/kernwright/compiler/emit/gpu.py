@@ -98,7 +98,7 @@ class HostPrinter(StatementPrinter):
             values[function.cluster] = f"kw::cluster_of<{values[function.cluster]}>"
         index_type = "int" if launch.has_32_bit_indices else "int64_t"
         instance = f"{signature.name}<{', '.join([index_type, *values.values()])}>"
-        if function.starts_early and launch.has_32_bit_indices:
+        if function.starts_early and launch.has_32_bit_indices and launch.splits == 1:
             return call("kw::launch_early", instance, grid, function.threads, 0, *arguments)
         if function.shared_bytes:
             launcher = "kw::launch_with_shared"
