@@ -201,6 +201,7 @@ def test_a_wrong_op_changes_nothing(tmp_path):
     ],
     ids=["asked for", "numpy", "control flow", "triton launcher"],
 )
+@pytest.mark.sampled
 def test_a_skeleton_fails_until_it_is_written(tmp_path, monkeypatch, source, flags, words, solution):
     if "triton" in source and not importlib.util.find_spec("triton"):
         pytest.skip("Triton is not installed")

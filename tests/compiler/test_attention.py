@@ -229,6 +229,7 @@ def test_a_transposed_or_sliced_mask_admits_sizes_of_one(name):
     assert Traced(*cases()[name]).admits(*cases(**ONE_OF_EACH)[name][1])
 
 
+@pytest.mark.sampled
 def test_on_a_cpu(variant):
     name = variant
     kernel = built(name, "cpu", torch.float32, {})

@@ -210,6 +210,7 @@ def test_cpu_back_ends_are_right_at_any_dims(suite, dtype, back_end):
         ("convolution", BF16, "cuda"),
     ],
 )
+@pytest.mark.sampled
 def test_gpu_tiles_are_right_at_32_and_64_lanes(suite, dtype, kind):
     check_suite(suite, dtype, target_for(kind), "tiled", dim_sets=5 if "product" in suite else 2)
 

@@ -65,6 +65,7 @@ def test_weights_are_read_once_in_wide_loads(function):
     ],
     ids=lambda each: getattr(each, "__name__", None),
 )
+@pytest.mark.sampled
 def test_tensor_cores(function, back_end, sizes):
     kernel = on_gpu(function, back_end, *sizes)
     kernel.check(*kernel.traced.examples)

@@ -284,6 +284,7 @@ def test_resizing_by_a_factor_that_keeps_or_doubles_a_side(mode):
 
 @pytest.mark.parametrize("form", TUNED)
 @pytest.mark.parametrize("special", [math.nan, math.inf])
+@pytest.mark.sampled
 def test_a_rewrite_keeps_finite_values_finite(form, special):
     def layers(x, w):
         strided = F.conv2d(x, w, stride=3, padding=1)

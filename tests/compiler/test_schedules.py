@@ -48,6 +48,7 @@ def test_a_random_schedule_matches_eager(name, form):
         ("long scans", {"tasks": 8}, "so_far.value = "),
     ],
 )
+@pytest.mark.sampled
 def test_each_cpu_method(name, knobs, sign):
     assert sign in check_at_every_size(name, "cpu-tuned", with_knobs(**knobs)).source
 

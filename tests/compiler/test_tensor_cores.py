@@ -98,6 +98,7 @@ def test_the_emulator_finds_a_missing_wait_or_barrier(fused, pattern, instead, t
         ("gfx1100", torch.float16, lambda a, b: (a @ b).argmin(1), [(40, 80), (80, 72)], {}),
     ],
 )
+@pytest.mark.sampled
 def test_each_instruction_and_layout(on, dtype, function, shapes, tile):
     given = [whole(*shape, dtype=dtype) for shape in shapes]
     kernel = generated(function, *given, on=on, **tile)
@@ -333,6 +334,7 @@ def test_nvcc_neither_spills_nor_serializes(fused, tmp_path):
 
 @pytest.mark.needs("hipcc")
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx906"])
+@pytest.mark.sampled
 def test_hipcc_accepts_the_amd_atoms(arch):
     given = (
         whole(40, 72, dtype=torch.float16),

@@ -279,6 +279,7 @@ def tiny(name, layers):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "resnet"])
+@pytest.mark.sampled
 def test_hugging_face_models_match_eager(name):
     model, inputs = tiny(name, layers=3)
     with torch.no_grad():

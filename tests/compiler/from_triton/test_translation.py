@@ -86,6 +86,7 @@ def test_a_tutorial_kernel_compiles_with_hipcc_and_passes_in_the_emulator(tmp_pa
 
 
 @pytest.mark.parametrize("name", FEATURES)
+@pytest.mark.sampled
 def test_the_language_on_a_cpu_and_a_gpu(tmp_path, name):
     import triton.language as tl
 
