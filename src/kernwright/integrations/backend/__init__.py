@@ -33,7 +33,8 @@ from kernwright.integrations.backend.sharing import (
     keep_views_in_backward,
     share_views,
 )
-from kernwright.integrations.backend.tangents import Boxed, for_given_tangents, place_of_loss, without_zeros
+from kernwright.integrations.backend.tangents import for_given_tangents, place_of_loss, without_zeros
+from kernwright.integrations.backend.values import Boxed
 from kernwright.integrations.backend.writes import stack_in_place, write_in_place
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,9 +15,9 @@ from kernwright.integrations.backend.runner import Runner
 from kernwright.integrations.backend.sequence import Sequence
 from kernwright.integrations.backend.subgraph import Site
 from kernwright.integrations.backend.values import (
+    elements_of,
     evaluator,
     expression,
-    hints,
     is_item,
     is_write,
     memory_order,
@@ -97,8 +96,10 @@ class _Assembly:
         if needs_copies or any(other.subgraph.device != site.subgraph.device for other, _ in self._run[:1]):
             self._end_run()
         self._run.append((site, runner))
-        results = (value_of(node) for each, _ in self._run for node in each.outputs)
-        if needs_copies or sum(math.prod(hints(r.shape)) * r.itemsize for r in results) > _MOST_RUN_BYTES:
+        sizes = (
+            elements_of(node) * value_of(node).itemsize for each, _ in self._run for node in each.outputs
+        )
+        if needs_copies or sum(sizes) > _MOST_RUN_BYTES:
             self._end_run()
 
     def _end_run(self) -> None:

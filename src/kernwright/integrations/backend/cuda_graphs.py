@@ -6,7 +6,6 @@ in silence, so the caller gets copies.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +14,15 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
 from kernwright.integrations.backend.report import LOG
-from kernwright.integrations.backend.values import hints, is_write, name_of, storage_of, value_of
-
-Boxed = Callable[[list[Any]], Any]
+from kernwright.integrations.backend.values import (
+    Boxed,
+    hints,
+    is_tangent,
+    is_write,
+    name_of,
+    storage_of,
+    value_of,
+)
 
 
 @dataclass
@@ -52,7 +57,7 @@ class CudaGraphs:
 
         placeholders = module.graph.find_nodes(op="placeholder")
         if kind == "backward":
-            static = [n for n, node in enumerate(placeholders) if not str(node.target).startswith("tangents")]
+            static = [n for n, node in enumerate(placeholders) if not is_tangent(node)]
         else:
             static = TracingContext.get().fw_metadata.static_input_indices  # type: ignore[union-attr]
         written = {storage_of(node) for node in module.graph.nodes if is_write(node)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from kernwright.integrations.backend.options import Products
 from kernwright.integrations.backend.pools import POOL_GRADIENT, suits_gathering
 from kernwright.integrations.backend.values import (
     Symbols,
+    elements_of,
     expression,
     flops_of,
     hints,
@@ -51,6 +51,8 @@ _ONE_PASS = frozenset(
     new_zeros new_ones new_full zeros_like ones_like full_like eq ne lt le gt ge
     prims::convert_element_type""".split()  # noqa: SIM905
 )
+FACTORIES = frozenset({"arange", "scalar_tensor", "full"})
+_LIGHT = _ONE_PASS | _WRITES | FACTORIES
 # Tracing would show this too, but only after their neighbours were grouped with them.
 _SCATTERS = ("embedding_dense_backward", "nll_loss_backward")
 SCATTERS_OR_SORTS = "it scatters or sorts, which a kernel does in plain loops"
@@ -194,9 +196,8 @@ class Placement:
             return Reason("one plain pass with nothing to fuse")
         if not inputs or not (outputs or writes):
             return Reason("it depends on no tensor" if outputs else "its result is not used")
-        tensors = [value_of(result) for member in members for result in results_of(member)]
-        tensors += [value_of(node) for node in inputs]
-        is_small = all(math.prod(hints(tensor.shape)) < _LEAST_INTEGER_ELEMENTS for tensor in tensors)
+        tensors = [*inputs, *(result for member in members for result in results_of(member))]
+        is_small = all(elements_of(tensor) < _LEAST_INTEGER_ELEMENTS for tensor in tensors)
         if is_small and writes < 2 and not any(value_of(node).is_floating_point() for node in inputs):
             return Reason("small arithmetic on indices or masks")
         return None
@@ -223,7 +224,7 @@ def has_wgmma(device: torch.device) -> bool:
 
 def is_light(node: Node) -> bool:
     """Whether each element of its result needs only a few of its operands'."""
-    return is_pointwise(node) or name_of(node) in _ONE_PASS | _WRITES | {"arange", "scalar_tensor", "full"}
+    return is_pointwise(node) or name_of(node) in _LIGHT
 
 
 def sums_rows(node: Node) -> bool:

@@ -7,7 +7,14 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
-from kernwright.integrations.backend.values import ancestors, is_item, name_of, results_of, value_of
+from kernwright.integrations.backend.values import (
+    ancestors,
+    forward_nodes,
+    is_item,
+    name_of,
+    results_of,
+    value_of,
+)
 
 # Step functions whose results are floats.
 _STEPS = frozenset(
@@ -40,8 +47,7 @@ def save_matched_operands(joint: Graph, forward_outputs: int) -> None:
     PyTorch may run one pass and a kernel the other, and they do not give `tanh` the same last bit. So such an
     operand is saved, as in eager, and never computed again.
     """
-    outputs = tree_leaves(joint.output_node().args)[:forward_outputs]
-    forward = ancestors(output for output in outputs if isinstance(output, Node))
+    forward = forward_nodes(joint, forward_outputs)
     matched = [
         operand
         for node in joint.nodes

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 
-from kernwright.integrations.backend.placement import ATTENTION
+from kernwright.integrations.backend.placement import ATTENTION, FACTORIES
 from kernwright.integrations.backend.values import (
-    ancestors,
+    forward_nodes,
     is_pointwise,
     is_view,
     memory_order,
@@ -16,7 +15,6 @@ from kernwright.integrations.backend.values import (
     value_of,
 )
 
-_FACTORIES = ("arange", "scalar_tensor", "full")
 _MOST_MASK_OPERATORS = 32
 
 
@@ -33,7 +31,7 @@ def share_views(graph: Graph) -> None:
 
 def copy_factories(graph: Graph) -> None:
     """A kernel computes a range or a constant for less than it would load it."""
-    for node in [node for node in graph.nodes if name_of(node) in _FACTORIES and len(node.users) > 1]:
+    for node in [node for node in graph.nodes if name_of(node) in FACTORIES and len(node.users) > 1]:
         if all(is_pointwise(user) for user in node.users):
             for user in list(node.users):
                 with graph.inserting_before(user):
@@ -43,8 +41,7 @@ def copy_factories(graph: Graph) -> None:
 
 def keep_views_in_backward(joint: Graph, forward_outputs: int) -> None:
     """The partitioner may take a view with gaps in the forward pass. A kernel could then only copy it."""
-    outputs = tree_leaves(joint.output_node().args)[:forward_outputs]
-    forward = ancestors(output for output in outputs if isinstance(output, Node))
+    forward = forward_nodes(joint, forward_outputs)
     for node in joint.nodes:
         value = value_of(node)
         if (
@@ -80,7 +77,7 @@ def copy_masks(graph: Graph) -> None:
 
 def _copied(node: Node, copies: dict[Node, Node]) -> Node:
     value = value_of(node)
-    is_cheap = is_pointwise(node) or is_view(node) or name_of(node) in _FACTORIES
+    is_cheap = is_pointwise(node) or is_view(node) or name_of(node) in FACTORIES
     is_index = isinstance(value, torch.Tensor) and not value.is_floating_point()
     if node not in copies and is_cheap and is_index and len(copies) < _MOST_MASK_OPERATORS:
         copies[node] = node.graph.node_copy(node, lambda operand: _copied(operand, copies))

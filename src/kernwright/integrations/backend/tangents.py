@@ -17,9 +17,15 @@ from torch.utils._pytree import tree_leaves
 
 from kernwright.integrations.backend.calls import example, is_plain
 from kernwright.integrations.backend.placement import CAST
-from kernwright.integrations.backend.values import Symbols, expression, is_view, name_of, value_of
-
-Boxed = Callable[[list[Any]], Any]
+from kernwright.integrations.backend.values import (
+    Boxed,
+    Symbols,
+    expression,
+    is_tangent,
+    is_view,
+    name_of,
+    value_of,
+)
 
 
 def place_of_loss(module: GraphModule) -> int | None:
@@ -49,7 +55,7 @@ def without_zeros(function: Callable[..., Any], loss: int) -> Callable[..., Any]
 def for_given_tangents(compile_graph: Callable[[GraphModule], Boxed], module: GraphModule) -> Boxed:
     """Compiles the backward graph once for each set of tangents that are None."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    tangents = [place for place, node in enumerate(placeholders) if str(node.target).startswith("tangents")]
+    tangents = [place for place, node in enumerate(placeholders) if is_tangent(node)]
     symbols = Symbols(module.graph)
 
     @functools.cache

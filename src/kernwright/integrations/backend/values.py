@@ -13,8 +13,11 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
 
 Order = tuple[int, ...]
+# A compiled graph. It takes its arguments in a list.
+Boxed = Callable[[list[Any]], Any]
 
 
 def name_of(node: Node) -> str:
@@ -63,6 +66,15 @@ def ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool] = lambda node:
             found.add(node)
             pending += [] if stop(node) else node.all_input_nodes
     return found
+
+
+def forward_nodes(joint: Graph, forward_outputs: int) -> set[Node]:
+    outputs = tree_leaves(joint.output_node().args)[:forward_outputs]
+    return ancestors(output for output in outputs if isinstance(output, Node))
+
+
+def is_tangent(placeholder: Node) -> bool:
+    return str(placeholder.target).startswith("tangents")
 
 
 def results_of(node: Node) -> list[Node]:
