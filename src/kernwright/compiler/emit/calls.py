@@ -16,7 +16,7 @@ from kernwright.compiler.emit.routine import Context, Routine, Usage, element_ty
 from kernwright.compiler.emit.shapes import convolution_shape, fused_shape, product_shape
 from kernwright.compiler.ir.graph import Matmul
 from kernwright.compiler.ir.kernel import Call, Procedure
-from kernwright.compiler.ir.steps import Contraction, CountingSort, Sorting
+from kernwright.compiler.ir.steps import Contraction, CountingSort, Selecting, Sorting
 from kernwright.compiler.ir.tile_matmul import TileMatmul, strided
 from kernwright.compiler.ir.tiles import span
 
@@ -129,9 +129,24 @@ def sorting_routine(context: Context, step: Sorting, routine: Call) -> Routine:
         return context.host_function(
             step, body, {*inner.used, "scratch"}, can_fail=True, scratch_bytes=str(needed)
         )
-    arguments = [inner[step.keys.name], inner[step.result.name], *sizes, "scratch", *["stream"] * is_gpu]
-    body = f"{'return ' * is_gpu}{call(f'kw::sort_rows<{_named(routine.flags)[0]}>', *arguments)};"
-    scratch = call(f"kw::sort_scratch_bytes<{element_type(step.keys.dtype)}>", *sizes)
+    keys, result, last = inner[step.keys.name], inner[step.result.name], ["scratch", *["stream"] * is_gpu]
+    order, key_type = _named(routine.flags)[0], element_type(step.keys.dtype)
+    if isinstance(step, Selecting):
+        weights = inner[step.weights.name] if step.weights else "nullptr"
+        fields = [
+            keys,
+            weights,
+            inner[step.thresholds.name],
+            *sizes[:2],
+            *_named({"or_equal": step.or_equal}),
+        ]
+        body = f"using Rows = kw::WeightedRows<{order}, {key_type}>;\n"
+        body += f"const Rows given = {{{', '.join(map(str, fields))}}};\n"
+        body += f"{'return ' * is_gpu}{call('kw::find_crossings', 'given', result, *last)};"
+        scratch = call("kw::crossing_scratch_bytes", *sizes[:2])
+    else:
+        body = f"{'return ' * is_gpu}{call(f'kw::sort_rows<{order}>', keys, result, *sizes, *last)};"
+        scratch = call(f"kw::sort_scratch_bytes<{key_type}>", *sizes)
     return context.host_function(
         step, body, {*inner.used, "scratch"}, can_fail=is_gpu, scratch_bytes=str(scratch)
     )

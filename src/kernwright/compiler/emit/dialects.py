@@ -39,6 +39,7 @@ _STANDARD: dict[str, tuple[str, ...]] = {
     "type_traits": (),
     "utility": ("std::index_sequence",),
 }
+_SORTS_ON_GPU = ("sort.h", "sort_gpu.h", "select_gpu.h", "groups.h")
 _ON_DEVICE = "__device__ __forceinline__"
 
 DIALECTS: dict[Kind, Dialect] = {
@@ -47,7 +48,7 @@ DIALECTS: dict[Kind, Dialect] = {
         "C++",
         "inline __attribute__((always_inline))",
         {**_STANDARD, "omp.h": ("omp_get_max_threads", "omp_get_thread_num"), "sys/auxv.h": ("getauxval",)},
-        ("entry.h", "cpu.h", "fp8.h", "scalar.h", "sort_cpu.h"),
+        ("entry.h", "cpu.h", "fp8.h", "scalar.h", "sort.h", "sort_cpu.h", "select_cpu.h"),
         ("vector.h", "vector_math.h", "vector_memory.h", "vector_reduce.h", "dots.h"),
     ),
     "cuda": Dialect(
@@ -61,7 +62,7 @@ DIALECTS: dict[Kind, Dialect] = {
             "cuda_bf16.h": ("__nv_bfloat16",),
             **_STANDARD,
         },
-        ("entry.h", "bits.h", "cuda.h", "fp8.h", "gpu.h", "scalar.h", "sort_gpu.h", "groups.h"),
+        ("entry.h", "bits.h", "cuda.h", "fp8.h", "gpu.h", "scalar.h", *_SORTS_ON_GPU),
         (
             "gpu_memory.h",
             "gpu_reduce.h",
@@ -83,7 +84,7 @@ DIALECTS: dict[Kind, Dialect] = {
             "hip/hip_bfloat16.h": ("hip_bfloat16",),
             **_STANDARD,
         },
-        ("entry.h", "bits.h", "hip.h", "fp8.h", "gpu.h", "scalar.h", "sort_gpu.h", "groups.h"),
+        ("entry.h", "bits.h", "hip.h", "fp8.h", "gpu.h", "scalar.h", *_SORTS_ON_GPU),
         ("gpu_memory.h", "gpu_reduce.h", "tiles.h", "amd_matrix.h", "matmul.h", "packed.h"),
     ),
 }

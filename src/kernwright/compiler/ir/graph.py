@@ -225,6 +225,18 @@ class Sort(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Crossing(Sort):
+    """Where in sorted order a running sum first passes each row's threshold, or with `or_equal` reaches it.
+
+    The inputs are the keys, the thresholds and the terms, which are not negative. Without terms, each is 1.
+    A row's four results are the place, and the positions of the elements at that place, at the first and at
+    the last. The place is the row's length if no sum passes, and -1 if a term or the threshold is NaN.
+    """
+
+    or_equal: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Contract(Node):
     """Sums of products. The result has the type of the operands or of the sums, and is rounded once."""
 

@@ -266,5 +266,24 @@ class Sorting(Step):
 
 
 @dataclass(frozen=True)
+class Selecting(Sorting):
+    """The graph's `Crossing`."""
+
+    or_equal: bool
+    thresholds: Buffer
+    weights: Buffer | None = None
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(filter(None, (self.keys, self.thresholds, self.weights))))
+
+    def renamed(self, buffers: Mapping[Buffer, Buffer]) -> Sorting:
+        step = super().renamed(buffers)
+        assert isinstance(step, Selecting)
+        weights = self.weights and buffers.get(self.weights, self.weights)
+        return replace(step, thresholds=buffers.get(self.thresholds, self.thresholds), weights=weights)
+
+
+@dataclass(frozen=True)
 class CountingSort(Sorting):
     """The graph's `Grouping`, of one row of keys into `count` groups."""

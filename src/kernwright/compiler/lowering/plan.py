@@ -54,6 +54,7 @@ from kernwright.compiler.passes.rewrite import (
     split_long_reductions,
     split_long_scans,
 )
+from kernwright.compiler.passes.selection import select_for_sorts
 from kernwright.dtypes import DType
 from kernwright.machine import Cpu, Target
 from kernwright.problem.options import allows_tf32
@@ -206,7 +207,7 @@ def make_plan(graph: Graph, target: Target, libraries: Collection[str] = (), rew
     """
     traced = graph
     graph, notes = fuse_attention(graph, _scores_worth_storing(graph, target)) if rewrites else (graph, ())
-
+    graph, of_sorts = select_for_sorts(graph) if rewrites else (graph, ())
     if rewrites and not isinstance(target.hardware, Cpu):
         graph = chunk_recurrences(graph, _ENOUGH_STATE * target.hardware.multiprocessors)
 
@@ -222,7 +223,7 @@ def make_plan(graph: Graph, target: Target, libraries: Collection[str] = (), rew
     steps = with_partners(program.steps, lambda step: suits_partners(step, target, graph.problem.dims))
     if steps is not program.steps:
         program = replace(program, steps=tuple(steps), slots=plan_workspace(steps, graph.problem.dims))
-    return Plan(program, target, frozenset(libraries), rewrites, graph.rewrites, notes, traced)
+    return Plan(program, target, frozenset(libraries), rewrites, graph.rewrites, (*notes, *of_sorts), traced)
 
 
 def _scores_worth_storing(graph: Graph, target: Target) -> int:

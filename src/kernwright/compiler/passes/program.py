@@ -14,6 +14,7 @@ from kernwright.compiler.ir.graph import (
     BlockScaled,
     Contract,
     Convolution,
+    Crossing,
     Graph,
     Grouped,
     Grouping,
@@ -38,6 +39,7 @@ from kernwright.compiler.ir.steps import (
     GroupedContraction,
     Operand,
     RowKernel,
+    Selecting,
     Sorting,
     Step,
 )
@@ -232,6 +234,8 @@ def _step_name(step: Step) -> str:
         return f"run_{type(step.node).__name__.lower()}"
     if isinstance(step, Boundary | Recurrence):
         return "run_recurrence" if isinstance(step, Recurrence) else "loop" if step.is_start else "end_loop"
+    if isinstance(step, Selecting):
+        return "run_selection"
     if not isinstance(step, RowKernel):
         return "run_attention" if isinstance(step, Attention) else "run_sort"
     if step.may_collide:
@@ -274,18 +278,14 @@ def _steps(
     elif isinstance(node, Attend | Statistic | Outcome):
         yield from [attention_step(node, buffers, lines)] if isinstance(node, Attend) else ()
     elif isinstance(node, Sort):
-        keys, rows = operand(node.inputs[0]), product(node.shape[:-1])
-        assert keys.start == ZERO
-        yield Sorting(
-            keys.buffer,
-            buffers[node],
-            rows,
-            keys.shape[-1],
-            node.shape[-1],
-            node.descending,
-            name="",
-            lines=lines,
-        )
+        keys, *others = map(operand, node.inputs)
+        assert all(each.start == ZERO for each in (keys, *others))
+        sizes = product(node.shape[:-1]), keys.shape[-1], node.shape[-1]
+        common = keys.buffer, buffers[node], *sizes, node.descending
+        if isinstance(node, Crossing):
+            yield Selecting(*common, node.or_equal, *(each.buffer for each in others), name="", lines=lines)
+        else:
+            yield Sorting(*common, name="", lines=lines)
     elif fused or isinstance(node, Scan | Scatter):
         for scatter in (member for member in members if isinstance(member, Scatter)):
             yield fuse.plain_kernel(scatter.inputs[0], buffers[scatter], buffers, load=True)

@@ -29,20 +29,9 @@ struct Entry<T, true> {
   }
 };
 
-// NaN is the largest key, and the two zeros are equal.
 template <bool DESCENDING, class T>
 KW_INLINE Entry<T> entry_of(T key, uint32_t position) {
-  using Word = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
-  constexpr Word SIGN = Word(1) << (8 * sizeof(Word) - 1);
-  Word rank;
-  if constexpr (std::is_integral_v<T>) {
-    rank = std::is_signed_v<T> ? Word(key) ^ SIGN : Word(key);
-  } else {
-    const std::conditional_t<sizeof(T) == 8, double, float> value(key);
-    const Word bits = value == 0 ? 0 : bit_cast<Word>(value);
-    rank = value != value ? ~Word(0) : bits & SIGN ? ~bits : bits | SIGN;
-  }
-  return Entry<T>::of(DESCENDING ? Word(~rank) : rank, position);
+  return Entry<T>::of(rank_of<DESCENDING>(key), position);
 }
 
 // A block's threads, the entries that it takes, and the rows that are short enough to need no block.

@@ -9,7 +9,7 @@ from kernwright.compiler.frontend.operators.elementwise import common_type, scal
 from kernwright.compiler.frontend.operators.registry import Site, axis_of, operator
 from kernwright.compiler.ir import build as g
 from kernwright.compiler.ir.build import Operand
-from kernwright.compiler.ir.graph import Combine, Iota, Node, View, places
+from kernwright.compiler.ir.graph import Combine, Iota, Node, Scan, View, places
 from kernwright.compiler.ir.index import ONE, Axis, Index, Shape, nonnegative, product
 from kernwright.compiler.passes.padding import compacted
 from kernwright.dtypes import DType
@@ -130,6 +130,9 @@ def _search(
     def is_before(edge: Node, value: Node) -> Node:
         return g.apply("not", g.lt(value, edge) if right or side == "right" else g.le(value, edge))
 
+    # One search in a running sum costs no more as a count, which fuses with the sum.
+    if isinstance(edges, Scan) and site.shape == (*edges.shape[:-1], ONE):
+        return g.reduce("sum", g.cast(is_before(edges, values), DType.I64), [edges.rank - 1])
     if length.at(site.sizes.example) <= g.LONGEST_SERIAL_WINDOW:
         edges = g.reshape(edges, (*edges.shape[:-1], ONE, length))
         passed = g.cast(is_before(edges, g.reshape(values, (*(values.shape or [ONE]), ONE))), DType.I32)
