@@ -144,11 +144,17 @@ KW_INLINE V slice(V a, V b) {
   return shuffled<Pick>(a, b, std::make_index_sequence<lanes<V>>());
 }
 
+// Only a whole vector's loop is unrolled. A branch for each lane would make the code six times as large.
 template <class V, class Live, class Function>
 KW_INLINE V from_lanes(Live live, Function function) {
   V values = {};
-  for (int j = 0; j < Live::width; ++j)
-    if (live.bits >> j & 1) values[j] = function(j);
+  if (live.bits == All<Live::width>::bits) {
+    for (int j = 0; j < Live::width; ++j) values[j] = function(j);
+    return values;
+  }
+  element<V> some[Live::width] = {};
+  for (uint32_t bits = live.bits; bits; bits &= bits - 1) some[__builtin_ctz(bits)] = function(__builtin_ctz(bits));
+  std::memcpy(&values, some, sizeof values);
   return values;
 }
 
@@ -390,8 +396,9 @@ template <class V, class Live, class Place>
 KW_INLINE void store_lanes(V values, Live live, Place place) {
   using T = std::remove_pointer_t<decltype(place(0))>;
   const auto held = narrowed<T>(values);
-  for (int j = 0; j < Live::width; ++j)
-    if (live.bits >> j & 1) *place(j) = bit_cast<T>(raw<T>(held[j]));
+  const auto store_lane = [&](int j) { *place(j) = bit_cast<T>(raw<T>(held[j])); };
+  if (live.bits == All<Live::width>::bits) for (int j = 0; j < Live::width; ++j) store_lane(j);
+  else for (uint32_t bits = live.bits; bits; bits &= bits - 1) store_lane(__builtin_ctz(bits));
 }
 
 template <class T, class V, class Live>
