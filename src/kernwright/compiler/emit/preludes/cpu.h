@@ -37,6 +37,10 @@ KW_INLINE To bit_cast(From from) {
   return __builtin_bit_cast(To, from);
 }
 
+KW_INLINE int bit_width(uint64_t value) {
+  return value ? 64 - __builtin_clzll(value) : 0;
+}
+
 struct bf16 {
   static constexpr int exponent_bits = 8;
   uint16_t bits;

@@ -43,6 +43,10 @@ KW_INLINE std::make_unsigned_t<Index> block_in_grid(Index first_block) {
   else return first_block + blockIdx.x;
 }
 
+KW_INLINE int bit_width(uint64_t value) {
+  return 64 - __clzll(value);
+}
+
 // Takes the innermost coordinate off a flat position. Unsigned division is the cheaper one.
 template <class Index>
 KW_INLINE Index peel(Index& position, std::common_type_t<Index> size) {

@@ -29,10 +29,12 @@ struct WeightedRows {
   int64_t rows, length;
   bool or_equal;
   // Entries compare as a stable sort orders them. The low word is the position.
-  KW_INLINE uint64_t entry(int64_t row, uint32_t at) const {
-    return uint64_t(rank_of<DESCENDING>(keys[row * length + at])) << 32 | at;
+  KW_INLINE static uint64_t packed(T key, uint32_t at) { return uint64_t(rank_of<DESCENDING>(key)) << 32 | at; }
+  KW_INLINE uint64_t entry(uint32_t at) const { return packed(keys[at], at); }
+  KW_INLINE float weight(uint32_t at) const { return weights ? weights[at] : 1.0f; }
+  KW_INLINE WeightedRows only(int64_t row) const {
+    return {keys + row * length, weights ? weights + row * length : nullptr, thresholds + row, 1, length, or_equal};
   }
-  KW_INLINE float weight(int64_t row, uint32_t at) const { return weights ? weights[row * length + at] : 1.0f; }
 };
 
 // Weights rounded up to whole units, about 2^40 to the threshold. No order of adding changes their sums.
@@ -40,7 +42,7 @@ struct Weighing {
   float scale, further, most;
   int64_t limit;  // the greatest sum that has not passed
   KW_INLINE Weighing(double threshold, bool or_equal, int64_t length) {
-    const int room = __builtin_clzll(length) - 2, bits = room < 40 ? room : 40;
+    const int room = 62 - bit_width(length), bits = room < 40 ? room : 40;
     const double size = fmin(fmax(threshold, 0x1p-150), 0x1p150);
     const int shift = bits - (int(bit_cast<uint64_t>(size) >> 52) - 1022);
     scale = ldexpf(1, shift / 2), further = ldexpf(1, shift - shift / 2), most = ldexpf(1, bits);
@@ -53,15 +55,14 @@ struct Weighing {
   }
 };
 
-// Even buckets from one entry to another. The two outer buckets take what lies beyond.
+// Even buckets from one entry to another.
+template <int BITS>
 struct EvenBuckets {
-  static constexpr int COUNT = 1024;
-  uint64_t low, high;
+  static constexpr int COUNT = 1 << BITS;
+  uint64_t low;
   int shift;
-  KW_INLINE static EvenBuckets between(uint64_t low, uint64_t high) {
-    return {low, high, 54 - __builtin_clzll((high - low) | (COUNT - 1))};
-  }
-  KW_INLINE int of(uint64_t entry) const { return int(((entry < low ? low : entry > high ? high : entry) - low) >> shift); }
+  KW_INLINE EvenBuckets(uint64_t low, uint64_t high) : low(low), shift(bit_width((high - low) >> BITS)) {}
+  KW_INLINE int of(uint64_t entry) const { return int((entry - low) >> shift); }
 };
 
 // The place of the first sum to pass, and the positions of the elements at that place and at the order's two ends.
