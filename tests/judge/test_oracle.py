@@ -11,6 +11,7 @@ from kernwright.errors import BadInput
 from kernwright.judge.compare import Comparison
 from kernwright.judge.evidence import weakness
 from kernwright.judge.inputs import SPECIAL
+from kernwright.judge.noise import Disturbed
 from kernwright.judge.operators import Undefined, require_defined
 from kernwright.judge.oracle import Oracle
 from kernwright.judge.records import Fault
@@ -260,6 +261,28 @@ def test_each_mean_of_a_norm_errs_by_itself(desk, device):
         return F.batch_norm(x, None, None, training=True).mean(0).diff()"""
     problem = desk.problem(source, "M=7,N=300", shape=["x=M,N"], require=["M > 1"])
     assert first_fault(problem, lambda x: reversed_norm(x).mean(0).diff(), device) is None
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_batch_norms_own_rule_errs_as_its_decomposition_does(training, device):
+    generator = torch.Generator().manual_seed(0)
+    x, *vectors = (torch.randn(shape, generator=generator).to(device) for shape in [(6, 40, 9), *[40] * 4])
+
+    def outputs(dtype=torch.float32):
+        mean, variance, weight, bias = (each.to(dtype, copy=True) for each in vectors)
+        normed = F.batch_norm((x + 3).to(dtype), mean, variance.abs_(), weight, bias, training)
+        return [normed, *[mean, variance] * training]
+
+    def errors(expects_nans):
+        runs = []
+        for sample in range(8):
+            with Disturbed({}, sample, {}, "strict", expects_nans=expects_nans):
+                runs.append(outputs())
+        pairs = zip(zip(*runs, strict=True), outputs(torch.float64), strict=True)
+        return torch.stack([(torch.stack(own) - exact).square().mean().sqrt() for own, exact in pairs])
+
+    ratios = errors(expects_nans=False) / errors(expects_nans=True)
+    assert ((ratios > 0.7) & (ratios < 1.05)).all(), ratios
 
 
 AMPLIFIER = """

@@ -198,8 +198,9 @@ class Disturbed(Mode):
         elif is_real and name in operators.FUNCTIONS:
             rule = self._function
         elif is_real and may_decompose:
+            is_plain = name in operators.BATCH_NORMS and len(call.args) == 8 and self._is_plain(operands)
             for part, parts in by_channels(call, results):
-                self._decomposed(part, parts)
+                (self._batch_norm if is_plain else self._decomposed)(part, parts)
             return
         elif is_real and torch.Tag.pointwise in call.func.tags and len(results) == 1:
             rule = self._function
@@ -293,6 +294,37 @@ class Disturbed(Mode):
         if self._spreads:
             for result in results:
                 result.masked_fill_(~mean.isfinite(), math.nan)
+
+    def _is_plain(self, operands: Sequence[Tensor]) -> bool:
+        return not (self._spreads or self._expects_nans) and {t.dtype for t in operands} == {torch.float32}
+
+    def _batch_norm(self, call: Call, results: Sequence[Tensor]) -> None:
+        """Errs as its decomposition does, in a tenth of the calls. A network has hundreds."""
+        image, weight, bias, mean, variance, is_training, momentum, epsilon = call.args
+        noise, eps, length = self._noise, rounding.epsilon(image.dtype), image.numel() // image.shape[1]
+        if is_training:
+            exact = torch.var_mean(image, [0, *range(2, image.dim())], correction=0)
+            errors = rounding.of_variance(exact[0], exact[1], image.dtype, length)
+            variance, mean = noise.added(exact[0], errors[0]).clamp_(min=0), noise.added(exact[1], errors[1])
+            terms = {3: mean * momentum, 4: variance * (momentum * length / max(length - 1, 1))}
+            for at, running in zip(call.updated, results[len(results) - len(call.updated) :], strict=True):
+                moved = terms[at].add(call.args[at], alpha=1 - momentum)
+                running.copy_(noise.added(moved, torch.maximum(moved.abs(), terms[at].abs()) * (2.5 * eps)))
+        scale = (variance + epsilon).rsqrt_()
+        scale = noise.added(scale, scale * (4 * eps))
+        if is_training:  # for the backward pass
+            results[1].copy_(mean)
+            results[2].copy_(scale)
+        shifts = (mean, scale if weight is None else scale * weight, scale * 0 if bias is None else bias)
+        by_channel = [each.view(-1, *[1] * (image.dim() - 2)) for each in shifts]
+        for part, (values, mean, scale, bias) in _slices(results[0], (image, *by_channel)):
+            centred = (values - mean).mul_(scale)
+            moved = centred + bias
+            # The larger of what the difference and the sum may each add.
+            error = torch.maximum((values * scale).abs_(), moved.abs()).add_(centred.abs_()).mul_(1.5 * eps)
+            part.copy_(noise.added(moved, error))
+        # A NaN or an infinity calls for the decomposition, which knows where those may go.
+        self._unseen.append(torch.stack(results[0].aminmax()).mul_(0).sum())
 
     def _decomposed(self, call: Call, results: Sequence[Tensor]) -> None:
         """The decomposition shows how far the operator errs. What it computes is PyTorch's to say."""

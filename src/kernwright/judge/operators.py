@@ -47,7 +47,8 @@ NORMS = _names(
     "miopen_batch_norm _fused_rms_norm _native_batch_norm_legit_functional "
     "_native_batch_norm_legit_no_training _batch_norm_with_update _batch_norm_no_update"
 )
-_MAY_TRAIN = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit")
+# Those that have the same arguments in training and out of it.
+BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit")
 CONTRACTIONS = frozenset(_MATRIX_OPERAND) | CONVOLUTIONS | _ATTENTION
 GROWING = _names("exp exp2 expm1 pow sinh cosh prod cumprod")
 SORTS = _names("sort topk kthvalue median nanmedian")
@@ -272,7 +273,7 @@ def selection_axis(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> in
 
 
 def takes_batch_statistics(name: str, args: Sequence[Any]) -> bool:
-    return name == "_batch_norm_with_update" or (name in _MAY_TRAIN and len(args) == 8 and args[5])
+    return name == "_batch_norm_with_update" or (name in BATCH_NORMS and len(args) == 8 and args[5])
 
 
 def running_statistics(name: str, args: Sequence[Any]) -> list[int]:
