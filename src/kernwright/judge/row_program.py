@@ -26,6 +26,8 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
+from kernwright.problem.running.probe import quiet
+
 _BROADCASTING = frozenset(
     {"_to_copy", "clone", "alias", "detach", "copy", "masked_fill", "where", "fill", "expand"}
 )
@@ -81,7 +83,7 @@ def record(function: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor])
         make_fx, decomposition_table=triangles, tracing_mode="fake", _allow_non_fake_inputs=True
     )
     # In two turns, since a transform would keep the function from using autograd or vmap itself.
-    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+    with torch.no_grad(), quiet(), sdpa_kernel(SDPBackend.MATH):
         recorded: GraphModule = recorder(torch.func.functionalize(recorder(function)(*tensors)))(*tensors)
     return recorded
 

@@ -10,9 +10,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import inspect
-import logging
 import traceback
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, partial
 from typing import Any
@@ -66,6 +64,7 @@ from kernwright.errors import Error, SourceLine, Unsupported
 from kernwright.grouping import by_sorting
 from kernwright.problem.model import Problem, dim_symbol, evaluate
 from kernwright.problem.running.backward_operators import BACKWARD
+from kernwright.problem.running.probe import quiet
 
 MAX_CALLS = 20_000
 
@@ -352,15 +351,12 @@ class _PythonCalls(TorchFunctionMode):
 def _plain_operators() -> Iterator[None]:
     """Keep PyTorch off its fused fast paths, and keep its log of a failed trace to itself."""
     fast_path, mkldnn = torch.backends.mha.get_fastpath_enabled(), torch._C._get_mkldnn_enabled()
-    log = logging.getLogger("torch._subclasses.fake_tensor")
-    was_silent, log.disabled = log.disabled, True
     torch.backends.mha.set_fastpath_enabled(False)
     torch._C._set_mkldnn_enabled(False)
     try:
-        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings(action="ignore"):
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), quiet():
             yield
     finally:
-        log.disabled = was_silent
         torch.backends.mha.set_fastpath_enabled(fast_path)
         torch._C._set_mkldnn_enabled(mkldnn)
 
