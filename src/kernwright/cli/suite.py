@@ -39,7 +39,10 @@ def suite(
     jobs: Annotated[
         int | None, typer.Option(help="Problems in progress at once on a device. Default: by the cores.")
     ] = None,
-    time_limit: Annotated[float, typer.Option(metavar="SECONDS", help="For each problem.")] = 300,
+    time_limit: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="For each problem. Default: 300, and more for a large one."),
+    ] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume an earlier run.")] = False,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Spread the problems over this Ray cluster.")
@@ -66,10 +69,11 @@ def suite(
     )
     options, fit_bytes = problem.options(), None if fit is None else parse_bytes(fit)
     todo = [
-        Job(name, ref, out_dir / name, options, target.options(), effort, fit_bytes)
+        Job(name, ref, out_dir / name, options, target.options(), effort, fit_bytes, time_limit is None)
         for name, ref in find_problems(folders, only or ()).items()
     ]
-    done = run_suite(todo, out_dir, Conditions(jobs, time_limit + budget, fresh, ray), progress)
+    seconds = Conditions.time_limit if time_limit is None else time_limit
+    done = run_suite(todo, out_dir, Conditions(jobs, seconds + budget, fresh, ray), progress)
     return Output(
         to_plain(done.result()), f"{done.markdown()}\nWrote {out_dir}.", status=0 if done.is_ok else 1
     )

@@ -18,8 +18,11 @@ class Gate:
         """How many may run at once."""
         return len(os.sched_getaffinity(0))
 
-    def admit(self, memory_bytes: int, compiling: Sequence[Future[Any]]) -> None:
-        """Before the first tensor is made. The memory is held until `release`."""
+    def admit(self, memory_bytes: int, seconds: float, compiling: Sequence[Future[Any]]) -> None:
+        """Before the first tensor is made. The memory is held until `release`.
+
+        `seconds` is a generous estimate of what the problem's size adds to the time of a small one.
+        """
 
     def share(self) -> None:
         """Before work that others may overlap: compiling and checking."""

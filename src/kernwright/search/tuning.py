@@ -31,6 +31,8 @@ BEST, DEFAULT, BASELINE = "best", "default", "baseline"
 # Operations in a second of plain code, and the longest call of it that is worth waiting for.
 _BASELINE_RATE = {"cpu": 1e9, "gpu": 2e11}
 _LONGEST_BASELINE_SECONDS = 2.0
+# A call's operations for each second that all its trials may take, and the time to compile and rerun a node.
+_CHECKING_RATE, _SECONDS_FOR_A_NODE = {"cpu": 2e8, "gpu": 2e10}, 0.1
 _ABLATION_SHARE = 0.25
 _NOISY_SPREAD = 0.3
 _PROCESS_BYTES = {"cpu": 256 << 20, "gpu": 1 << 30}
@@ -91,6 +93,11 @@ def memory_need(graph: Graph, target: Target, effort: Effort) -> int:
     return sum(needs) + processes * _PROCESS_BYTES[_family(target)]
 
 
+def _time_need(graph: Graph, target: Target) -> float:
+    flops = sum(cost(graph, dims).flops for dims in graph.problem.dim_sets)
+    return len(graph.nodes) * _SECONDS_FOR_A_NODE + flops / _CHECKING_RATE[_family(target)]
+
+
 def _family(target: Target) -> str:
     return "cpu" if target.kind == "cpu" else "gpu"
 
@@ -101,7 +108,7 @@ def tune(workshop: Workshop, effort: Effort, gate: Gate, progress: Callable[[str
     default = workshop.tuned(workshop.default)
     baseline = None if effort.baseline == "unchecked" else workshop.baseline()
     compiling = [source.compiling for source in (default, baseline) if source]
-    gate.admit(memory_need(graph, target, effort), compiling)
+    gate.admit(memory_need(graph, target, effort), _time_need(graph, target), compiling)
     with Judge(graph.problem, target, special_values="fail") as judge:
         if target.execution == "native" and not default.compiling.done():
             judge.warm_up()

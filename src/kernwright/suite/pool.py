@@ -124,7 +124,7 @@ class _Worker:
         self.job: Job | None = None
         self.seat = Seat()
         self.activity = ""
-        self.seconds = 0.0
+        self.seconds = self.allowance = 0.0
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # its death is noticed when it is next read
@@ -132,6 +132,7 @@ class _Worker:
 
     def begin(self, job: Job) -> None:
         self.job, self.seat, self.activity, self.seconds = job, Seat(), "", 0.0
+        self.allowance = 0.0
         self.send(job)
 
     def read(self) -> Entry | None:
@@ -143,6 +144,8 @@ class _Worker:
         if kind == "progress":
             self.seconds *= bool(self.activity)  # Starting up is not the problem's time.
             self.activity = value
+        elif kind == "need":
+            self.allowance += value * self.job.has_allowance
         elif kind == "release":
             self.seat.phase, self.seat.memory_bytes = "prepare", 0
         elif kind != "done":
@@ -238,8 +241,9 @@ def _listen(busy: Sequence[_Worker], time_limit: float) -> list[tuple[_Worker, E
         assert worker.job is not None
         worker.seconds += elapsed if worker.seat.wish is None else 0
         entry = worker.read() if worker.connection in ready else None
-        if entry is None and worker.seconds > (time_limit if worker.activity else _START_SECONDS):
-            message = f"It did not finish in {time_limit:g} s, at: {worker.activity or 'its start'}."
+        limit = time_limit + round(worker.allowance)
+        if entry is None and worker.seconds > (limit if worker.activity else _START_SECONDS):
+            message = f"It did not finish in {limit:g} s, at: {worker.activity or 'its start'}."
             entry = Entry(worker.job.name, "timeout", message, seconds=worker.seconds)
         if entry:
             ended.append((worker, entry))

@@ -22,7 +22,10 @@ Status = Literal["passed", "unchecked", "failed", "unsupported", "error", "crash
 
 @dataclass(frozen=True)
 class Job:
-    """`folder` is its case. With `fit_bytes` the problem is scaled down to that much memory."""
+    """`folder` is its case. With `fit_bytes` the problem is scaled down to that much memory.
+
+    If it `has_allowance`, its time limit grows with its size.
+    """
 
     name: str
     ref: Path
@@ -31,6 +34,7 @@ class Job:
     target: TargetOptions
     effort: Effort
     fit_bytes: int | None = None
+    has_allowance: bool = True
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,8 @@ class PoolGate(Gate):
             self.waited_seconds += time.monotonic() - started
             self.phase = phase
 
-    def admit(self, memory_bytes: int, compiling: Sequence[futures.Future[Any]]) -> None:
+    def admit(self, memory_bytes: int, seconds: float, compiling: Sequence[futures.Future[Any]]) -> None:
+        self._connection.send(("need", seconds))
         # Waiting for a compiler must not hold memory that another problem could use.
         futures.wait(compiling)
         self._enter("share", memory_bytes)
