@@ -255,6 +255,19 @@ def test_domains_are_inferred_from_use_and_the_reference_takes_what_is_drawn(des
         assert trial.expectation.arguments.tensors["a"].unique().numel() > 1
 
 
+def test_a_length_that_eager_would_clamp_makes_no_trial(desk):
+    source = """def reference(keys, values, table, n):
+        pages = table[: (int(n) + keys.shape[1] - 1) // keys.shape[1]]
+        return (keys[pages].flatten()[: int(n)] * values[pages].flatten()[: int(n)]).sum()"""
+    shapes, dtypes = ["keys=P,S", "values=P,R", "table=M", "n=1"], ["table=int64", "n=int64"]
+    trials = Trials(desk.problem(source, "P=7,S=5,R=5,M=3", shape=shapes, dtype=dtypes), "cpu", 0)
+    # With one value a page, eager cuts the slice short and broadcasts it. A kernel refuses that length.
+    found = (
+        trials.optional(Draw.at({"P": 3, "S": 2, "R": 1, "M": 1}, "normal", number=n)) for n in range(12)
+    )
+    assert {trial and int(trial.expectation.arguments.tensors["n"]) for trial in found} - {1} == {None, 0}
+
+
 def test_lengths_cover_their_range_and_stay_within_it(desk):
     def kernel(count):
         return f"""

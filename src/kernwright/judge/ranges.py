@@ -38,6 +38,8 @@ class Inferred:
     indices: set[str] = field(default_factory=set)
     packed: set[str] = field(default_factory=set)
     exponents: set[str] = field(default_factory=set)
+    # At some dims a limit is too high, and lets a slice run past its tensor's end.
+    may_overrun: bool = False
 
 
 def infer_domains(reference: Reference, maker: InputMaker, probe: Dims) -> Inferred:
@@ -275,6 +277,7 @@ class _Survey:
             # Where sizes that belong together differ, as the pages of keys and of values, no edge is clean.
             found = self._formula(value, is_edge, may_fail=True)
             found = found if found is not None and found.free_symbols else None
+            self._found.may_overrun |= found is not None and not self._watch({}).overruns
         if found is None:
             self._found.spans[name] = sympy.Integer(value)
         return found

@@ -58,7 +58,7 @@ class Study:
     def __init__(self, problem: Problem, chooser: DimChooser, device: str, seed: int) -> None:
         self.problem, self._chooser = problem, chooser
         self.reference = Reference(problem, device)
-        self._keeps_arguments = False
+        self._keeps_arguments = self.may_overrun = False
         self._last: tuple[Draw, Tensors] | None = None
         failure: Exception | None = None
         for self.probe in {tuple(dims.values()): dims for dims in chooser.probes()}.values():
@@ -91,6 +91,7 @@ class Study:
             return
         found = infer_domains(self.reference, maker, self.probe)
         maker.indices |= found.indices
+        self.may_overrun = found.may_overrun
         maker.spans, maker.packed, maker.exponents = found.spans, found.packed, found.exponents
         for name, domain in found.domains.items():
             example = maker.example(name)

@@ -20,6 +20,7 @@ from kernwright.judge.memory import available_bytes, describe_bytes, release_cac
 from kernwright.judge.operators import Undefined
 from kernwright.judge.records import describe_dims
 from kernwright.judge.study import Study, reference_failure
+from kernwright.judge.uses import watch
 from kernwright.problem.domains import describe_domains
 from kernwright.problem.model import Dims, Problem
 from kernwright.problem.running.execution import torch_dtype
@@ -192,6 +193,12 @@ class Trials:
     def _expect(self, draw: Draw) -> Expectation:
         """Short of memory, other trials go first. Where fp64 still does not fit, the oracle is fp32."""
         arguments, is_ordinary = self.study.arguments(draw), draw.values in ORDINARY
+        if (
+            self.study.may_overrun
+            and draw.values != "beyond"
+            and watch(self.study.reference, arguments).overruns
+        ):
+            raise Undefined("a length is greater than the size that it slices")
         if self.chooser.elements(draw.dims) > _SMALL_BYTES // 8 and not has_thin_slices(
             self.study, draw.dims
         ):
