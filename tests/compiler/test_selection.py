@@ -47,8 +47,19 @@ def shifted(keys, weights, most, k):
     )
 
 
+def indexed(keys, weights, most, k):
+    rows, order = torch.arange(len(keys), device=keys.device)[:, None], keys.argsort(stable=True)
+    ranked = weights.expand_as(keys).abs()[rows, order]
+    removed, restored = (ranked.cumsum(1) > most).roll(1, 1), torch.empty_like(keys)
+    restored[rows, order] = ranked - ranked[:, k[0, 0] - 1][:, None]
+    is_early = order.argsort() < k
+    for row in range(len(keys)):
+        keys[row, order[row][removed[row]]] = -math.inf
+    return restored, is_early
+
+
 def filters(*arguments):
-    return sampled(*arguments), ascending(*arguments), shifted(*arguments)
+    return sampled(*arguments), ascending(*arguments), shifted(*arguments), indexed(*arguments)
 
 
 def arguments(length, rows=6):

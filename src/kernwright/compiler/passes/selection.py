@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
 from dataclasses import replace
 
 from kernwright.compiler.ir import build as g
@@ -17,7 +16,6 @@ from kernwright.compiler.ir.graph import (
     Crossing,
     Fill,
     Graph,
-    Input,
     Iota,
     Map,
     Mask,
@@ -31,18 +29,17 @@ from kernwright.compiler.ir.graph import (
     from_line,
     lookups_of,
     places,
-    topological,
 )
 from kernwright.compiler.ir.index import ONE, ZERO, Dim, Index, nonnegative
 from kernwright.compiler.passes.loops import downstream
 from kernwright.compiler.passes.materialise import without_reshapes
+from kernwright.compiler.passes.rewrite import rewrite
+from kernwright.compiler.passes.signs import are_never_negative
 from kernwright.dtypes import DType
-from kernwright.problem.model import INT_MAX, Problem
+from kernwright.problem.model import INT_MAX
 
 # One block sorts a shorter row about as fast.
 _SHORTEST_ROW = 1024
-_NEVER_NEGATIVE = ("exp", "exp2", "logistic", "abs", "sqrt", "rsqrt")
-_KEEP_SIGNS = ("add", "mul", "div", "minimum", "where", "cast")
 
 _At = tuple[Index, ...]
 
@@ -53,7 +50,9 @@ class _NeedsOrder(Exception):
 
 def select_for_sorts(graph: Graph) -> tuple[Graph, tuple[str, ...]]:
     """With a note for each sort that only a domain would save."""
-    notes, kept = [], 0
+    if not any(_is_long_sort(node, graph) for node in graph.nodes):
+        return graph, ()
+    notes, kept, graph = [], 0, rewrite(graph, _with_plain_indices)
     while sort := next(iter([node for node in graph.nodes if _is_long_sort(node, graph)][kept:]), None):
         assert isinstance(sort, Sort)
         where, kept = f" at {sort.line}" if sort.line else "", kept + 1
@@ -62,7 +61,7 @@ def select_for_sorts(graph: Graph) -> tuple[Graph, tuple[str, ...]]:
             outputs = {name: row.plain(node) for name, node in graph.outputs.items()}
             checks = tuple(map(row.plain, graph.checks))
             weights = [weight for crossing in row.crossings for weight in crossing.inputs[2:]]
-            if not _never_negative(weights, graph.problem):
+            if not are_never_negative(weights, graph.problem):
                 notes.append(
                     f"The sort{where} stays, since the values that it adds up might be negative. If they "
                     "are an input, a domain such as 'probs >= 0' allows a faster selection."
@@ -73,6 +72,25 @@ def select_for_sorts(graph: Graph) -> tuple[Graph, tuple[str, ...]]:
     return graph, tuple(notes)
 
 
+def _with_plain_indices(_: Node, node: Node) -> Node:
+    """`x[arange(B), order[mask]]` guards indices that a sort made, and looks up rows that it could count."""
+    match node:
+        case Map(op="where", inputs=(Map(op="lt", inputs=(Sort() as order, Fill(value=0))), _, same)):
+            return order if same is order else node
+        case Scatter(is_masked=True, inputs=(*others, Map(op="where", inputs=(mask, Sort() as order, _)))):
+            node = replace(node, inputs=(*others, order)) if mask is others[2] else node
+    if not isinstance(node, View | Scatter) or len(node.lookups) < 2:
+        return node
+    (axis, index), first = lookups_of(node)[0], len(node.inputs) - len(node.lookups)
+    counted, at = _through_views(index, places(index.shape))
+    row = counted.index.substitute(bind(counted.shape, at)) if isinstance(counted, Iota) else None
+    if row is None or g.unproven(g.within(row, axis.extent)) != () or getattr(node, "conditions", ()):
+        return node
+    coordinates = tuple(each.substitute({axis: row}) for each in node.coordinates)
+    inputs = (*node.inputs[:first], *node.inputs[first + 1 :])
+    return replace(node, inputs=inputs, coordinates=coordinates, lookups=node.lookups[1:])
+
+
 def _is_long_sort(node: Node, graph: Graph) -> bool:
     """A key and its position must fit in 64 bits. A dim that fits an int is passed as one."""
     if type(node) is not Sort or node.shape != (keys := node.inputs[0]).shape or keys.dtype.size > 4:
@@ -81,30 +99,6 @@ def _is_long_sort(node: Node, graph: Graph) -> bool:
     bounds = [length] if length.constant else [atom.index for atom in length.atoms() if isinstance(atom, Dim)]
     fits = any(nonnegative(b - length) and all(b.at(dims) <= INT_MAX for dims in dim_sets) for b in bounds)
     return fits and nonnegative(length - 1) and length.at(graph.problem.dims) >= _SHORTEST_ROW
-
-
-def _never_negative(nodes: Sequence[Node], problem: Problem) -> bool:
-    """They may be NaN."""
-    stated = {d.name for d in problem.domains if d.low and d.low.value.is_number and d.low.value >= 0}
-    proven: set[Node] = set()
-    for node in topological(nodes):
-        signs = [source in proven for source in node.inputs]
-        match node:
-            case Input():
-                holds = node.name in stated
-            case Fill():
-                holds = not isinstance(node.value, str) and node.value >= 0
-            case Map(op="maximum"):
-                holds = any(signs)
-            case Map():
-                holds = node.op in _NEVER_NEGATIVE or (node.op in _KEEP_SIGNS and all(signs))
-            case View():
-                holds = signs[0] and node.fill >= 0
-            case _:
-                holds = isinstance(node, Reduce) and signs[0]
-        if node.dtype is DType.BOOL or (holds and node.dtype.is_float):
-            proven.add(node)
-    return proven.issuperset(nodes)
 
 
 def _negated(mask: Node) -> Node:
@@ -179,6 +173,12 @@ class _SortedRow:
                 return self._read(node)
             if isinstance(node, Reduce) and node.inputs[0] in self._ordered:
                 return self._reduced(node)
+            if isinstance(node, Map) and node.op in ("lt", "le") and any(map(self._is_inverse, node.inputs)):
+                # Each element's place, as from `argsort().argsort()`.
+                place = g.iota(self._shape, self._place)
+                inputs = tuple(place if self._is_inverse(each) else each for each in node.inputs)
+                if cut := self._cut(replace(node, inputs=inputs), self._own):
+                    return self._side(*cut)
         return replace(node, inputs=tuple(map(self.plain, node.inputs)))
 
     def _goes_by(self, node: View | Scatter, order: Node) -> bool:
@@ -187,13 +187,14 @@ class _SortedRow:
         return is_alone and node.coordinates == (*self._own[:-1], node.lookups[0].index)
 
     def _is_inverse(self, order: Node) -> bool:
-        if isinstance(order, Scatter):
+        if isinstance(order, Scatter) and order.values.shape == self._shape and order.dtype is DType.I64:
             values, at = _through_views(order.values, self._own)
             is_place = (
                 isinstance(values, Iota) and values.index.substitute(bind(values.shape, at)) == self._place
             )
             return is_place and self._goes_by(order, self._sort) and not order.combine and not order.is_masked
-        return type(order) is Sort and order.inputs[0] is self._sort and not order.descending
+        is_whole = type(order) is Sort and order.shape == self._shape and not order.descending
+        return is_whole and order.inputs[0] is self._sort
 
     def _read(self, view: View) -> Node:
         """A sorted tensor in the first order again, or one place of each of its rows."""
@@ -211,14 +212,18 @@ class _SortedRow:
             found = self._at_place(source, place)
             rest = (found, *(index for _, index in lookups))
             return replace(view, inputs=rest, coordinates=(*view.coordinates[:-1], ZERO))
-        # As in `x[arange(B), place]`.
-        rows = {axis: index.index for axis, index in lookups if isinstance(index, Iota)}
-        index = next((index for axis, index in lookups if axis.index == place), None)
-        leading = tuple(each.substitute(rows) for each in view.coordinates[:-1])
-        if index is None or view.shape not in (self._per_row, self._shape[:-1]) or leading != self._own[:-1]:
+        index = lookups[-1][1]
+        if view.shape == self._shape:
+            found_place = self._of_row(index, self._own)
+        else:
+            found_place = (
+                g.reshape(index, self._per_row) if view.shape in (self._per_row, self._shape[:-1]) else None
+            )
+        if not found_place or len(lookups) > 1 or view.coordinates != (*self._own[:-1], lookups[0][0].index):
             raise _NeedsOrder
-        position = self._position(g.reshape(g.cast(index, DType.I64), self._per_row))
-        return g.reshape(g.take_along(self._unsorted(source, self._own), self._axis, position), view.shape)
+        position = self._position(g.cast(found_place, DType.I64))
+        found = g.take_along(self._unsorted(source, self._own), self._axis, position)
+        return g.expand(found, view.shape) if view.rank == found.rank else g.reshape(found, view.shape)
 
     def _at_place(self, node: Node, place: Index) -> Node:
         is_sum = isinstance(node, Scan) and (node.kind, node.axis, node.dtype) == (
@@ -307,6 +312,10 @@ class _SortedRow:
             inputs = [self._of_row(source, at) for source in node.inputs]
             known = tuple(filter(None, inputs))
             return replace(node, shape=self._per_row, inputs=known) if len(known) == len(inputs) else None
+        if isinstance(node, View) and node.lookups and not node.conditions and self._varies(node, at):
+            by_place = any(self._place.axes & each.axes for each in _composed(node, at))
+            if not by_place and all(self._of_row(index, at) for index in node.inputs[1:]):
+                at = tuple(each.substitute(dict.fromkeys(self._place.axes, ZERO)) for each in at)
         if self._varies(node, at):
             return None
         if node in self._ordered and node.shape == self._shape:
@@ -317,10 +326,12 @@ class _SortedRow:
         """Its values there, each moved back to where that place's key came from."""
         node, at = _through_views(node, at)
         with from_line(node.line):
-            if not self._varies(node, at) or isinstance(node, Fill):
-                value = self._of_row(node, at)
-                assert value
+            if value := self._of_row(node, at):
                 return g.expand(value, self._shape)
+            if at == (*self._own[:-1], (self._place - 1) % self._length) and node.shape == self._shape:
+                rolled = self._unsorted(node, (*at[:-1], self._place - 1))
+                last = self._at_place(node, self._length - 1)
+                return g.cast(g.where(self._before_place(ONE), last, rolled), node.dtype)
             if isinstance(node, Map):
                 return self._mapped(node, at)
             if (
