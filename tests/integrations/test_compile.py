@@ -1,4 +1,6 @@
 import copy
+import itertools
+import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +11,7 @@ from torch.testing import assert_close
 
 import kernwright
 from kernwright.integrations import checking
+from kernwright.integrations.overlap import has_overlap
 from kernwright.judge.reference import precision_policy
 from kernwright.problem.options import precision_with
 
@@ -77,6 +80,17 @@ def test_a_call_outside_the_constraints_gets_a_kernel_of_its_own():
         x = torch.randn(rows, 11)
         assert_close(fast(x), halves(x))
         assert len(fast.sources) == kernels
+
+
+def test_overlap_is_found_as_by_comparing_each_pair():
+    rng, found = random.Random(0), set()
+    for _ in range(500):
+        extents = [(rng.randrange(1, 60), rng.randrange(1, 12), rng.random() < 0.4) for _ in range(4)]
+        pairs = itertools.permutations(extents, 2)
+        expected = any(is_written and a < b + m and b < a + n for (a, n, is_written), (b, m, _) in pairs)
+        assert has_overlap(extents) == expected
+        found.add(expected)
+    assert found == {False, True}
 
 
 def test_in_place_outputs_may_overlap_inputs(device):

@@ -15,7 +15,7 @@ import torch
 from kernwright import targets
 from kernwright.build.calling import Pairs
 from kernwright.errors import BadInput, BadValue, CheckFailed, Error, IndexOutOfRange, Unsupported
-from kernwright.integrations.overlap import Aliased, is_same_view, shares_memory
+from kernwright.integrations.overlap import Aliased, has_overlap, is_same_view, shares_memory
 from kernwright.machine import Target
 from kernwright.problem import abi
 from kernwright.problem.expressions import to_python
@@ -142,11 +142,9 @@ class Launch:
             (position[t.name], *_layout(t.shape_at(dims)), torch_dtype(t.dtype)) for t in returned
         ]
         self._written = [tensor.name for tensor in given if tensor.access != "in"]
-        sizes = {tensor.name: math.prod(tensor.shape_at(dims)) * tensor.dtype.size for tensor in given}
-        self._may_overlap = [
-            (position[first], sizes[first], position[other], sizes[other])
-            for first, other in itertools.product(self._written, sizes)
-            if first != other
+        self._written_places = [places[name] for name in self._written]
+        self._extents = [
+            (position[t.name], math.prod(t.shape_at(dims)) * t.dtype.size, t.access != "in") for t in given
         ]
         self._needs_copies = any(
             not tensor.is_contiguous() or tensor.is_neg() or tensor.is_conj() or tensor.device != device
@@ -168,13 +166,13 @@ class Launch:
             passed[position] = address = values[place].data_ptr()
             if not address:  # Autograd has tensors of zeros with no memory, as the gradient of sgn is.
                 return self._through_copies(values)
-        for first, size, other, other_size in self._may_overlap:
-            if passed[first] < passed[other] + other_size and passed[other] < passed[first] + size:
-                return self._through_copies(values)
+        if not self._written:
+            return self._assembled(values, self._run(passed, values))
+        if has_overlap([(passed[at], size, is_written) for at, size, is_written in self._extents]):
+            return self._through_copies(values)
         results = self._run(passed, values)
-        for name in self._written:
-            # Autograd must learn that a tensor which it saved has changed.
-            torch.autograd.graph.increment_version(values[self._given[name]])
+        # Autograd must learn that a tensor which it saved has changed.
+        torch.autograd.graph.increment_version([values[place] for place in self._written_places])
         return self._assembled(values, results)
 
     def _run(self, passed: list[Any], values: Sequence[Any]) -> list[torch.Tensor]:

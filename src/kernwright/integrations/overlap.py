@@ -33,6 +33,22 @@ def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
         return True
 
 
+def has_overlap(extents: list[tuple[int, int, bool]]) -> bool:
+    """Whether a written one meets another. Each is an address, its bytes, and whether it is written.
+
+    An optimizer's step has hundreds, which are too many to compare in pairs.
+    """
+    end = written_end = 0
+    for start, size, is_written in sorted(extents):
+        if start < (end if is_written else written_end):
+            return True
+        if start + size > end:
+            end = start + size
+        if is_written:
+            written_end = start + size
+    return False
+
+
 def is_same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
     views = [(t.data_ptr(), t.dtype, t.shape, t.stride()) for t in (first, second)]
     return views[0] == views[1]
