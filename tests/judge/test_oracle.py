@@ -340,18 +340,21 @@ class Model(torch.nn.Module):
         super().__init__()
         pairs = [(torch.nn.Linear(256, 256), torch.nn.BatchNorm1d(256)) for _ in range(16)]
         self.layers = torch.nn.Sequential(*sum(pairs, ()))
-    def forward(self, x): return self.layers(x)
+    def forward(self, x):
+        # The second result is nothing but rounding, whatever the weights.
+        return (y := self.layers(x)), (y - y.mean(0)).mean(0)
 def get_inputs(): return [torch.randn(batch, 256)]
 batch = 2
 """
 
 
-def test_batch_norms_that_leave_no_digit_get_weights_with_which_a_trial_can_tell(desk):
-    trials = Trials(desk.problem(DEEP_NORMS), "cpu", 0)
+@pytest.mark.parametrize(("precision", "wrong"), [("strict", 1.001), ("tf32", 1.05)])
+def test_batch_norms_that_leave_no_digit_get_weights_with_which_a_trial_can_tell(desk, precision, wrong):
+    trials = Trials(desk.problem(DEEP_NORMS, precision=precision), "cpu", 0)
     assert not trials.main({"batch": 64}).has_smaller_weights
     trial, reference = trials.main({"batch": 2}), trials.study.reference
     assert trial.has_smaller_weights
     outputs = reference.eager(trial.expectation.arguments)
     Comparison(reference, trial.expectation).require_equal(outputs)
     with pytest.raises(Fault):
-        Comparison(reference, trial.expectation).require_equal(outputs | {"out": outputs["out"] * 1.001})
+        Comparison(reference, trial.expectation).require_equal(outputs | {"out0": outputs["out0"] * wrong})

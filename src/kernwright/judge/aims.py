@@ -15,6 +15,7 @@ from kernwright.files import read_python
 from kernwright.judge.dims import DimChooser
 from kernwright.judge.inputs import SPECIAL, Draw, Values
 from kernwright.judge.noise import nudged
+from kernwright.judge.reference import Tensors
 from kernwright.judge.study import Study
 from kernwright.judge.uses import Uses, watch
 from kernwright.problem.domains import value_at
@@ -32,6 +33,8 @@ _WEIGHT_SCALES = (1.0, 2.0**-7, 2.0**-9, 2.0**-11)
 _LOST = 2.0**-7
 # Each weight that is multiplied by this rounds in its own way.
 _NUDGE = 1 + 3 * 2.0**-23
+# Half of TF32's spacing, in float32's.
+_TF32_UNITS = 2**12
 _LAST_RESULTS = 16
 
 _Side = tuple[int, float, bool]
@@ -73,18 +76,26 @@ def _with_telling_weights(study: Study, draw: Draw) -> Draw:
         return draw
     arguments = study.arguments(draw)
 
-    def outputs(scale: float) -> list[torch.Tensor]:
-        tensors = study.maker.with_weights_times(arguments.tensors, scale)
+    moved, nudge = dict(arguments.tensors), _NUDGE
+    if study.problem.precision != "strict":
+        singles = (name for name in study.maker.matrices if moved[name].dtype is torch.float32)
+        moved, nudge = moved | {name: nudged(moved[name], 0, _TF32_UNITS) for name in singles}, 1
+
+    def outputs(given: Tensors, scale: float) -> list[torch.Tensor]:
+        tensors = study.maker.with_weights_times(given, scale)
         found = study.reference.eager(dataclasses.replace(arguments, tensors=tensors)).values()
         return [each for each in found if each.dtype in (torch.float32, torch.float64) and each.numel() > 1]
 
+    losses = {}
     for scale in _WEIGHT_SCALES:
-        pairs = list(zip(outputs(scale), outputs(scale * _NUDGE), strict=True))
+        pairs = list(zip(outputs(arguments.tensors, scale), outputs(moved, scale * nudge), strict=True))
         # Later results have been through more norms.
         lost = [(one - other).abs().mean() > _LOST * one.std() for one, other in pairs[-_LAST_RESULTS:]]
-        if not lost or not torch.stack(lost).any():
-            return dataclasses.replace(draw, weight_scale=scale)
-    return draw
+        losses[scale] = int(torch.stack(lost).sum()) if lost else 0
+        if not losses[scale]:
+            break
+    # A result that is nothing but rounding, as the mean of normalised values is, is lost at every scale.
+    return dataclasses.replace(draw, weight_scale=min(losses, key=losses.__getitem__))
 
 
 def _is_chaotic(study: Study, draw: Draw) -> bool:
