@@ -6,9 +6,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from judge.judging import MATMUL, RELU, RELU_LOOP, ROW_SUM, SOFTMAX, matmul, relu, softmax
 
 from kernwright.errors import BadInput
+from kernwright.judge.compare import Comparison
+from kernwright.judge.trials import Trials
 from kernwright.targets import TargetOptions
 
 FINISH_LATER = """
@@ -187,6 +190,22 @@ def test_a_mean_keeps_the_tf32_error_that_all_rows_share(desk):
     with desk.judge(reference, "M=40000,N=6,K=9", precision="tf32") as judge:
         assert judge.check(desk.write(column_means("tf32")), "quick").passed
         assert not judge.check(desk.write(column_means("tf32 + 8 * (tf32 - v)")), "quick").passed
+
+
+def test_one_operand_may_be_rounded_to_tf32_and_the_other_cut_off(desk):
+    def short(x, carry):
+        return ((x.view(torch.int32) + carry) & ~0x1FFF).view(torch.float32).double()
+
+    # Each column of the left operand has two values, so their errors stay in the mean.
+    reference = "def reference(A, B, C): return (((A > 0) * C) @ B).mean(0)"
+    shapes = ["A=M,K", "B=K,N", "C=K"]
+    problem = desk.problem(reference, "M=4000,N=300,K=32", shape=shapes, precision="tf32")
+    trials = Trials(problem, "cpu", 0)
+    expectation = trials.main(problem.dims).expectation
+    a, b, c = expectation.arguments.tensors.values()
+    for first, second in ((0, 0x1000), (0x1000, 0)):
+        means = short((a > 0) * c, first).mean(0) @ short(b, second)
+        Comparison(trials.study.reference, expectation).require_equal({"out": means.float()})
 
 
 def test_a_right_result_may_equal_the_poison(desk):

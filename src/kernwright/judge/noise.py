@@ -29,9 +29,8 @@ from kernwright.problem.running.backward_operators import BACKWARD
 _HALF_NOISE = 0.8
 _PLAIN_SAMPLES = 24
 _NUDGE_PERIOD = 65521
-# These samples take operands in TF32 itself, rounded or cut off. Unlike noise, a weight's error is then
-# the same in all rows, and stays in their mean.
-_TF32_CARRIES = {4: 0x1000, 5: 0}
+# Added to an operand's bits before the last 13 are cut off, this rounds it to the nearest TF32.
+_NEAREST = 0x1000
 # Finite values in place of NaN and infinities. What comes out the same for both does not depend on them.
 _STAND_INS = (1.3e18, -0.7e18)
 
@@ -264,9 +263,11 @@ class Disturbed(Mode):
             elif call.args[0].dtype is torch.float32:
                 operand_epsilon = float(torch.finfo(coarse).eps) if coarse else 0.0
                 if allows_tf32(self._precision, call.name in operators.CONVOLUTIONS):
-                    if not coarse and (carry := _TF32_CARRIES.get(self._sample)) is not None:
-                        to_tf32 = functools.partial(_as_tf32, carry=carry)
-                        values = call.replacing(operators.factors(call.name, call.args), to_tf32).run()
+                    if not coarse and (carries := _tf32_carries(self._sample, self._products)):
+                        short = call
+                        for at, carry in zip(operators.factors(call.name, call.args), carries, strict=False):
+                            short = short.replacing([at], functools.partial(_as_tf32, carry=carry))
+                        values = short.run()
                     else:
                         operand_epsilon = max(operand_epsilon, rounding.TF32_EPSILON)
             elif coarse and self._had_plain_cast:
@@ -517,6 +518,17 @@ def _slices(result: Tensor, args: Sequence[Any]) -> Iterator[tuple[Tensor, Seque
 
 def _parts(result: Tensor, args: Sequence[Any], take: Callable[[Tensor], Tensor]) -> list[Any]:
     return [take(v.expand(result.shape)) if isinstance(v, Tensor) and v.dim() else v for v in args]
+
+
+def _tf32_carries(sample: int, product: int) -> Sequence[int]:
+    """Some samples take each operand in TF32 itself, rounded or cut off: all products alike, or by chance.
+
+    Unlike noise, a weight's error is then the same in all rows, and stays in their mean.
+    """
+    ways = ((_NEAREST, _NEAREST), (0, 0), (0, _NEAREST), (_NEAREST, 0))
+    if sample < 4 or (sample >= 8 and sample % 3):
+        return ()
+    return ways[sample - 4] if sample < 8 else random.Random(sample << 32 | product).choice(ways)
 
 
 def _as_tf32(values: Tensor, carry: int) -> Tensor:

@@ -83,6 +83,17 @@ def allow_tf32_convolutions(allowed: bool) -> None:
 
 
 @contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Its transforms spread a NaN to the results beside it, and a run then says nothing of their errors."""
+    was_enabled = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(was_enabled)
+
+
+@contextlib.contextmanager
 def precision_policy(precision: Precision = "strict") -> Iterator[None]:
     products, convolutions = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
     try:

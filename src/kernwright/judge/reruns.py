@@ -15,7 +15,7 @@ from kernwright.judge.expectation import Expectation, Wanted
 from kernwright.judge.memory import on_host
 from kernwright.judge.narrow import plain
 from kernwright.judge.noise import Disturbed, Noise, nudged, shaken
-from kernwright.judge.reference import Arguments, Reference, Tensors
+from kernwright.judge.reference import Arguments, Reference, Tensors, without_cudnn
 
 # The first run is eager PyTorch's, and the others are disturbed.
 _MOST_RUNS = 160
@@ -169,7 +169,8 @@ class Reruns:
                 spreads=spreads,
                 expects_nans=self._meets_nans,
             )
-            outputs, mode = reference.under(disturbed, arguments)
+            with without_cudnn() if self._meets_nans else contextlib.nullcontext():
+                outputs, mode = reference.under(disturbed, arguments)
             if not mode.missed_nans:
                 break
             self._meets_nans = True
