@@ -13,6 +13,7 @@ from kernwright import targets
 from kernwright.compiler.ir import graph as nodes
 from kernwright.compiler.ir.attention import Attention
 from kernwright.compiler.ir.graph import Graph
+from kernwright.compiler.ir.loop import Loop
 from kernwright.compiler.lowering.knobs import Schedule
 from kernwright.compiler.passes.work import cost
 from kernwright.errors import BadInput, CompileFailed, MissingTool, Unsupported
@@ -33,6 +34,8 @@ _BASELINE_RATE = {"cpu": 1e9, "gpu": 2e11}
 _LONGEST_BASELINE_SECONDS = 2.0
 # A call's operations for each second that all its trials may take, and the time to compile and rerun a node.
 _CHECKING_RATE, _SECONDS_FOR_A_NODE = {"cpu": 2e8, "gpu": 2e10}, 0.1
+# The judge shortens a longer loop in most of its trials.
+_MOST_TRIPS = 256
 _ABLATION_SHARE = 0.25
 _NOISY_SPREAD = 0.3
 _PROCESS_BYTES = {"cpu": 256 << 20, "gpu": 1 << 30}
@@ -95,7 +98,11 @@ def memory_need(graph: Graph, target: Target, effort: Effort) -> int:
 
 def _time_need(graph: Graph, target: Target) -> float:
     flops = sum(cost(graph, dims).flops for dims in graph.problem.dim_sets)
-    return len(graph.nodes) * _SECONDS_FOR_A_NODE + flops / _CHECKING_RATE[_family(target)]
+    loops = (node for node in graph.nodes if isinstance(node, Loop))
+    repeated = (
+        len(loop.body.nodes) * min(loop.counter.trips.at(graph.problem.dims), _MOST_TRIPS) for loop in loops
+    )
+    return (len(graph.nodes) + sum(repeated)) * _SECONDS_FOR_A_NODE + flops / _CHECKING_RATE[_family(target)]
 
 
 def _family(target: Target) -> str:
