@@ -90,7 +90,7 @@ class _Announcing(Gate):
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def admit(self, memory_bytes: int, compiling: Sequence[futures.Future[Any]]) -> None:
+    def admit(self, memory_bytes: int, seconds: float, compiling: Sequence[futures.Future[Any]]) -> None:
         futures.wait(compiling)
         self._connection.send(("idle", None))
         self._connection.recv()

@@ -184,7 +184,7 @@ def measure(name: str, sweep: int, arch: str | None) -> None:
     with Workshop(graph, target, os.cpu_count() or 1) as workshop, Judge(graph.problem, target) as judge:
         sources = {label: workshop.tuned(schedule) for label, schedule in schedules(workshop, sweep).items()}
         for label, source in sources.items():
-            if failure := judge.check(source.wait(), "quick").failure:
+            if failure := judge.check(source.wait()).failure:
                 print(f"  FAILED {label}: {failure}")
                 continue
             with torch.device(row.kind):
