@@ -12,6 +12,7 @@ from kernwright import compile as compile_kernel
 from kernwright.judge.compare import Comparison
 from kernwright.judge.dims import DimChooser
 from kernwright.judge.inputs import SPECIAL, Draw
+from kernwright.judge.operators import Undefined, require_defined
 from kernwright.judge.records import Fault
 from kernwright.judge.trials import Trials
 from kernwright.problem.expressions import to_python
@@ -266,6 +267,17 @@ def test_a_length_that_eager_would_clamp_makes_no_trial(desk):
         trials.optional(Draw.at({"P": 3, "S": 2, "R": 1, "M": 1}, "normal", number=n)) for n in range(12)
     )
     assert {trial and int(trial.expectation.arguments.tensors["n"]) for trial in found} - {1} == {None, 0}
+
+
+def test_a_histograms_edges_are_sorted_and_a_sorter_must_sort(desk):
+    source = "def reference(x, edges): return x.histogram(edges)[0]"
+    assert Trials(desk.problem(source, "N=50,E=6", shape=["x=N", "edges=E"]), "cpu", 0).domains() == [
+        "sorted(edges)"
+    ]
+    edges = torch.tensor([2.0, 1.0, 3.0])
+    require_defined("searchsorted", (edges, edges), {"sorter": edges.argsort()})
+    with pytest.raises(Undefined, match="does not sort"):
+        require_defined("searchsorted", (edges, edges), {"sorter": torch.arange(3)})
 
 
 def test_lengths_cover_their_range_and_stay_within_it(desk):

@@ -222,6 +222,10 @@ def require_defined(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> N
             raise Undefined(f"{name} gets an index outside [0, {bound})")
     if name == "binary_cross_entropy" and not all(((t >= 0) & (t <= 1)).all() for t in args[:2]):
         raise Undefined(f"{name} gets a value outside [0, 1]")
+    if name == "searchsorted" and (sorter := kwargs.get("sorter")) is not None:
+        is_inside = ((sorter >= 0) & (sorter < args[0].shape[-1])).all()
+        if not is_inside or not (args[0].gather(-1, sorter).double().diff() >= 0).all():
+            raise Undefined(f"{name} gets a sorter that does not sort")
     if name == "masked_scatter" and torch.broadcast_tensors(*args[:2])[1].sum() > args[2].numel():
         raise Undefined(f"{name} has fewer values than its mask chooses")
     if name in _INTEGER_DIVISIONS and (name != "div" or kwargs.get("rounding_mode")):

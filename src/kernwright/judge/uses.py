@@ -281,6 +281,8 @@ class _Operators(TorchDispatchMode):
                 uses.roles.setdefault(original, set()).add("boundaries")
             if self.sources(named["self"]) == {_POSITIONS}:
                 self._compare("lt", named["self"], boundaries)
+        elif name == "histogram" and (original := self._copy_of(named.get("bins"))):
+            uses.roles.setdefault(original, set()).add("boundaries")
         elif name in _MIRRORED:
             if ordered := self._positions_first(name, args):
                 self._compare(*ordered)
