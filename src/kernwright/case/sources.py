@@ -104,9 +104,11 @@ class Sources:
         ]
         if moved:
             yield f"{COPIED}, since the reference imports or reads them: {', '.join(moved)}."
-        for each in self.needed:
-            if not each.copy:
-                yield f"{NOT_COPIED}: {each.name}, which the reference needs, {each.obstacle}."
+        left = [each for each in self.needed if not each.copy]
+        for obstacle in dict.fromkeys(each.obstacle for each in left):
+            names = [each.name for each in left if each.obstacle == obstacle]
+            subject = "each" if len(names) > 1 else "it"
+            yield f"{NOT_COPIED}: {', '.join(names)}, which the reference needs, since {subject} {obstacle}."
 
 
 def _variable_digest(name: str) -> str | None:
