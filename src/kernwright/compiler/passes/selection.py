@@ -84,7 +84,11 @@ def _with_plain_indices(_: Node, node: Node) -> Node:
     (axis, index), first = lookups_of(node)[0], len(node.inputs) - len(node.lookups)
     counted, at = _through_views(index, places(index.shape))
     row = counted.index.substitute(bind(counted.shape, at)) if isinstance(counted, Iota) else None
-    if row is None or g.unproven(g.within(row, axis.extent)) != () or getattr(node, "conditions", ()):
+    if (
+        row is None
+        or g.unproven(g.within(row, axis.extent)) != ()
+        or (isinstance(node, View) and node.conditions)
+    ):
         return node
     coordinates = tuple(each.substitute({axis: row}) for each in node.coordinates)
     inputs = (*node.inputs[:first], *node.inputs[first + 1 :])
