@@ -112,6 +112,17 @@ def test_segments_by_lengths_and_offsets():
     assert kernel.run(*arguments([3, 4], [0, 8]))[0] == Status.BAD_VALUE
 
 
+def test_a_nan_among_the_values_of_isin_hides_no_other():
+    def members(x, wanted):
+        return torch.isin(x, wanted), torch.isin(x, wanted, invert=True)
+
+    x, wanted = torch.tensor([1.0, 2.5, math.nan, 70, math.inf]), torch.arange(90.0)
+    kernel = Traced(members, (x, wanted)).kernel("cpu-baseline")
+    for step in (40, 1):
+        wanted[::step] = math.nan
+        kernel.check(x, wanted)
+
+
 def test_histograms():
     def counted(x, edges):
         return (

@@ -354,10 +354,20 @@ def _batch_norm(device: str, usual: Callable[..., Any], x: torch.Tensor, *args: 
     return normal.to(x.dtype), *statistics
 
 
+def _is_in(device: str, usual: Callable[..., Any], x: Any, wanted: Any, **options: Any) -> Any:
+    """A NaN among the wanted values would lead the search astray, so another of them stands in for it."""
+    if not isinstance(wanted, torch.Tensor) or not wanted.is_floating_point() or wanted.numel() == 0:
+        return usual(x, wanted, **options)
+    is_nan = wanted.isnan()
+    found = usual(x, torch.where(is_nan, torch.where(is_nan, math.inf, wanted).amin(), wanted), **options)
+    return torch.where(is_nan.all(), bool(options.get("invert")), found)
+
+
 # By ATen's name: where the `usual` decomposition gives other values than eager.
 CORRECTIONS: dict[str, Callable[..., Any]] = {
     "grid_sampler_2d": _sampled,
     "_unsafe_masked_index": _masked_index,
+    "isin": _is_in,
     "_native_batch_norm_legit": _batch_norm,
     # It has none. `lerp` calls it to give its result the strides of eager's.
     "copy_strided": lambda device, usual, x, strides: x.clone(),
