@@ -38,7 +38,7 @@ from kernwright.compiler.passes.signs import are_never_negative
 from kernwright.dtypes import DType
 from kernwright.problem.model import INT_MAX
 
-# One block sorts a shorter row about as fast.
+# A shorter row is sorted in one launch, within a block.
 _SHORTEST_ROW = 1024
 
 _At = tuple[Index, ...]
