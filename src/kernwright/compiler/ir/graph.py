@@ -175,6 +175,11 @@ class View(Node):
     fill: Number = 0
     lookups: tuple[Axis, ...] = ()
 
+    def source_at(self, at: Iterable[Index]) -> tuple[Index, ...]:
+        """The coordinates in `inputs[0]` of its element at these."""
+        here = bind(self.shape, at)
+        return tuple(coordinate.substitute(here) for coordinate in self.coordinates)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Node):

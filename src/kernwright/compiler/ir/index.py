@@ -392,6 +392,12 @@ def nonnegative(index: Index) -> bool:
     return span is not None and _positive_multiple(span[0], frozenset(axis.extent for axis in index.axes))
 
 
+def is_within_a_dim(size: Index, most: int, dim_sets: Sequence[Mapping[str, int]]) -> bool:
+    """Whether it never exceeds one of its dims that is at most this in every set."""
+    dims = (atom for atom in size.atoms() if isinstance(atom, Dim) and nonnegative(atom.index - size))
+    return any(all(dim.at(each) <= most for each in dim_sets) for dim in dims)
+
+
 def _split(dividend: Index, divisor: Index) -> tuple[Index, Index]:
     """`whole` and `rest` with dividend = whole * divisor + rest."""
     whole = ZERO

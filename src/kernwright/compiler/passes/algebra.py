@@ -20,7 +20,6 @@ from kernwright.compiler.ir.graph import (
     Node,
     Reduce,
     View,
-    bind,
     places,
 )
 from kernwright.compiler.ir.index import (
@@ -114,8 +113,7 @@ def _total(
 def _through_views(node: Node, at: Coordinates) -> tuple[Node, Coordinates]:
     if not isinstance(node, View) or node.conditions or node.lookups:
         return node, at
-    here = bind(node.shape, at)
-    return node.inputs[0], [coordinate.substitute(here) for coordinate in node.coordinates]
+    return node.inputs[0], node.source_at(at)
 
 
 def _axes_read(node: Node, at: Coordinates) -> set[Axis]:

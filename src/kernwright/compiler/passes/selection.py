@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from kernwright.compiler.ir import build as g
 from kernwright.compiler.ir.graph import (
@@ -30,7 +30,7 @@ from kernwright.compiler.ir.graph import (
     lookups_of,
     places,
 )
-from kernwright.compiler.ir.index import ONE, ZERO, Dim, Index, nonnegative
+from kernwright.compiler.ir.index import ONE, ZERO, Index, is_within_a_dim, nonnegative
 from kernwright.compiler.passes.loops import downstream
 from kernwright.compiler.passes.materialise import without_reshapes
 from kernwright.compiler.passes.rewrite import rewrite
@@ -46,6 +46,19 @@ _At = tuple[Index, ...]
 
 class _NeedsOrder(Exception):
     pass
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """A comparison of a running sum with a threshold. Without `weights`, the sum is the place itself."""
+
+    weights: Node | None
+    # Whether the sum leaves out each place's own weight.
+    is_exclusive: bool
+    threshold: Node
+    or_equal: bool
+    # Whether it holds before the sum has passed the threshold, and not after.
+    is_below: bool
 
 
 def select_for_sorts(graph: Graph) -> tuple[Graph, tuple[str, ...]]:
@@ -99,9 +112,8 @@ def _is_long_sort(node: Node, graph: Graph) -> bool:
     """A key and its position must fit in 64 bits. A dim that fits an int is passed as one."""
     if type(node) is not Sort or node.shape != (keys := node.inputs[0]).shape or keys.dtype.size > 4:
         return False
-    length, dim_sets = node.shape[-1], graph.problem.dim_sets
-    bounds = [length] if length.constant else [atom.index for atom in length.atoms() if isinstance(atom, Dim)]
-    fits = any(nonnegative(b - length) and all(b.at(dims) <= INT_MAX for dims in dim_sets) for b in bounds)
+    length = node.shape[-1]
+    fits = nonnegative(INT_MAX - length) or is_within_a_dim(length, INT_MAX, graph.problem.dim_sets)
     return fits and nonnegative(length - 1) and length.at(graph.problem.dims) >= _SHORTEST_ROW
 
 
@@ -114,13 +126,9 @@ def _is_greater(a: Node, b: Node) -> Node:
     return g.apply("and", _negated(g.le(a, b)), g.eq(b, b))
 
 
-def _composed(view: View, at: _At) -> _At:
-    return tuple(each.substitute(bind(view.shape, at)) for each in view.coordinates)
-
-
 def _through_views(node: Node, at: _At) -> tuple[Node, _At]:
     while isinstance(node, View) and not node.lookups and not node.conditions:
-        at, node = _composed(node, at), node.inputs[0]
+        at, node = node.source_at(at), node.inputs[0]
     return node, at
 
 
@@ -182,7 +190,7 @@ class _SortedRow:
                 place = g.iota(self._shape, self._place)
                 inputs = tuple(place if self._is_inverse(each) else each for each in node.inputs)
                 if cut := self._cut(replace(node, inputs=inputs), self._own):
-                    return self._side(*cut)
+                    return self._side(cut)
         return replace(node, inputs=tuple(map(self.plain, node.inputs)))
 
     def _goes_by(self, node: View | Scatter, order: Node) -> bool:
@@ -253,17 +261,16 @@ class _SortedRow:
             mask.op == "cast" or (mask.op == "not" and mask.dtype is DType.BOOL)
         ):
             is_negated, mask = is_negated != (mask.op == "not"), mask.inputs[0]
-        if len(node.axes) == 1 and not node.dtype.is_float and (cut := self._cut(mask, self._own)):
-            weights, is_exclusive, threshold, or_equal, is_below = cut
-            if not is_exclusive and node.kind == ("sum" if is_below != is_negated else "argmax"):
-                crossing = self._crossing(weights, threshold, or_equal)
-                place = _fields(crossing)[0]
-                if node.kind == "argmax":
-                    count = g.where(g.apply("and", g.le(0, place), g.lt(place, self._length)), place, 0)
-                else:
-                    count = g.where(g.lt(place, 0), g.cast(self._length * is_negated, DType.I64), place)
-                self._counts[count] = crossing
-                return g.cast(count, node.dtype)
+        cut = self._cut(mask, self._own) if len(node.axes) == 1 and not node.dtype.is_float else None
+        if cut and not cut.is_exclusive and node.kind == ("sum" if cut.is_below != is_negated else "argmax"):
+            crossing = self._crossing(cut.weights, cut.threshold, cut.or_equal)
+            place = _fields(crossing)[0]
+            if node.kind == "argmax":
+                count = g.where(g.apply("and", g.le(0, place), g.lt(place, self._length)), place, 0)
+            else:
+                count = g.where(g.lt(place, 0), g.cast(self._length * is_negated, DType.I64), place)
+            self._counts[count] = crossing
+            return g.cast(count, node.dtype)
         if node.kind.startswith("arg"):
             raise _NeedsOrder
         return replace(node, inputs=(self._unsorted(source, self._own),))
@@ -304,23 +311,23 @@ class _SortedRow:
                 return self._counted(tested)
         return self._counted(place.inputs[0]) if keeps else None
 
-    def _varies(self, node: Node, at: _At) -> bool:
-        return any(self._place.axes & each.axes for each in _through_views(node, at)[1])
+    def _varies(self, at: _At) -> bool:
+        return any(self._place.axes & each.axes for each in at)
 
     def _of_row_once(self, node: Node, at: _At) -> Node | None:
         """Its value in each row, if it has only one."""
         node, at = _through_views(node, at)
         if isinstance(node, Fill):
             return replace(node, shape=self._per_row)
-        if isinstance(node, Map) and self._varies(node, at):
+        if isinstance(node, Map) and self._varies(at):
             inputs = [self._of_row(source, at) for source in node.inputs]
             known = tuple(filter(None, inputs))
             return replace(node, shape=self._per_row, inputs=known) if len(known) == len(inputs) else None
-        if isinstance(node, View) and node.lookups and not node.conditions and self._varies(node, at):
-            by_place = any(self._place.axes & each.axes for each in _composed(node, at))
-            if not by_place and all(self._of_row(index, at) for index in node.inputs[1:]):
+        if isinstance(node, View) and node.lookups and not node.conditions and self._varies(at):
+            reads_one_place = not self._varies(node.source_at(at))
+            if reads_one_place and all(self._of_row(index, at) for index in node.inputs[1:]):
                 at = tuple(each.substitute(dict.fromkeys(self._place.axes, ZERO)) for each in at)
-        if self._varies(node, at):
+        if self._varies(at):
             return None
         if node in self._ordered and node.shape == self._shape:
             return g.view(self._at_place(node, at[-1]), self._per_row, (*at[:-1], ZERO))
@@ -345,13 +352,12 @@ class _SortedRow:
                 and at == self._own
             ):
                 coordinates = [each.substitute({node.lookups[0]: self._place}) for each in node.coordinates]
-                by_place = any(self._place.axes & each.axes for each in node.coordinates)
-                if not by_place and nonnegative(node.lookups[0].extent - self._length):
+                if not self._varies(node.coordinates) and nonnegative(node.lookups[0].extent - self._length):
                     return g.view(self.plain(node.inputs[0]), self._shape, coordinates)
             if isinstance(node, Mask):
                 return self._holding(node, at)
             if isinstance(node, View) and not node.lookups:
-                inside = self._unsorted(node.inputs[0], _composed(node, at))
+                inside = self._unsorted(node.inputs[0], node.source_at(at))
                 return g.cast(g.where(self._holding(node, at), inside, node.fill), node.dtype)
         if node is self._sort and at == self._own:
             return g.iota(self._shape, self._place)
@@ -359,7 +365,7 @@ class _SortedRow:
 
     def _mapped(self, node: Map, at: _At) -> Node:
         if cut := self._cut(node, at):
-            return self._side(*cut)
+            return self._side(cut)
         for number, side in enumerate(node.inputs if node.op in ("lt", "le") else ()):
             # As in `total - kept > p`, where `kept` has zeros in place of some of the terms.
             match side:
@@ -390,16 +396,17 @@ class _SortedRow:
     def _before_place(self, place: Index) -> Node:
         if place in (ONE, self._length - 1):
             return self._before(self._fixed_position(ZERO if place == ONE else place), place == ONE)
-        return self._side(None, True, self._uniform(place), True, True)
+        return self._side(
+            _Cut(None, is_exclusive=True, threshold=self._uniform(place), or_equal=True, is_below=True)
+        )
 
-    def _cut(self, node: Node, at: _At) -> tuple[Node | None, bool, Node, bool, bool] | None:
-        """For a comparison of a running sum with a threshold, the arguments of `_side`."""
+    def _cut(self, node: Node, at: _At) -> _Cut | None:
         if not isinstance(node, Map) or node.op not in ("lt", "le"):
             return None
         unshifted = (*at[:-1], self._place)  # so that a mask and its shifted copy share a crossing
         for is_below, (total, other) in ((True, node.inputs), (False, node.inputs[::-1])):
             if (running := self._running(total, at)) and (threshold := self._of_row(other, unshifted)):
-                return *running, threshold, (node.op == "lt") == is_below, is_below
+                return _Cut(*running, threshold, (node.op == "lt") == is_below, is_below)
         return None
 
     def _running(self, node: Node, at: _At) -> tuple[Node | None, bool] | None:
@@ -424,17 +431,15 @@ class _SortedRow:
                     return g.apply(node.op, running[0], factor), running[1]
         return None
 
-    def _side(
-        self, weights: Node | None, is_exclusive: bool, threshold: Node, or_equal: bool, is_below: bool
-    ) -> Node:
+    def _side(self, cut: _Cut) -> Node:
         """Where a running sum has not passed the threshold yet, or where it has. Neither holds for NaN."""
-        place, position, _, _ = _fields(self._crossing(weights, threshold, or_equal))
-        before = self._before(position, is_exclusive)
-        if is_exclusive:
-            below = g.apply("and", before, (g.lt if or_equal else g.le)(0, threshold))
+        place, position, _, _ = _fields(self._crossing(cut.weights, cut.threshold, cut.or_equal))
+        before = self._before(position, cut.is_exclusive)
+        if cut.is_exclusive:
+            below = g.apply("and", before, (g.lt if cut.or_equal else g.le)(0, cut.threshold))
         else:
             below = g.apply("or", before, g.eq(place, self._length))
-        return g.apply("and", below if is_below else _negated(below), g.le(0, place))
+        return g.apply("and", below if cut.is_below else _negated(below), g.le(0, place))
 
     def _before(self, position: Node, or_at: bool) -> Node:
         """Whether each element sorts before the one at that position."""

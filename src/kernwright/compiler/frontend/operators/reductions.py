@@ -11,7 +11,7 @@ from kernwright.compiler.frontend.operators.views import transpose
 from kernwright.compiler.ir import build as g
 from kernwright.compiler.ir.build import Operand, binary
 from kernwright.compiler.ir.graph import Combine, Node, Sort, places
-from kernwright.compiler.ir.index import ONE, ZERO, Dim, Index, nonnegative, product
+from kernwright.compiler.ir.index import ONE, ZERO, Index, is_within_a_dim, product
 from kernwright.compiler.ir.varying import bordered, extremes, varying_in
 from kernwright.dtypes import DType
 from kernwright.problem.abi import INT_MAX
@@ -79,10 +79,7 @@ def _extreme(site: Site, x: Node, dim: Dims) -> Node:
 
 def _fits_an_int(site: Site, length: Index) -> bool:
     """A dim that fits an int is passed as one, so it stays below. Any other length is held there if it is."""
-    within = [
-        atom.index for atom in length.atoms() if isinstance(atom, Dim) and nonnegative(atom.index - length)
-    ]
-    is_int = any(all(dim.at(dims) <= INT_MAX for dims in site.sizes.dim_sets) for dim in within)
+    is_int = is_within_a_dim(length, INT_MAX, site.sizes.dim_sets)
     return is_int or site.is_nonnegative(INT_MAX - length)
 
 
