@@ -123,6 +123,17 @@ def test_a_nan_among_the_values_of_isin_hides_no_other():
         kernel.check(x, wanted)
 
 
+def test_a_nan_at_the_end_of_sorted_edges_moves_no_result():
+    def searched(edges, x):
+        return torch.searchsorted(edges, x), torch.searchsorted(edges, x, right=True)
+
+    edges, x = torch.arange(9.0), torch.tensor([0.5, 3, -1, 7, 7.5, 20, math.nan])
+    kernel = Traced(searched, (edges, x)).kernel("cpu-tuned")
+    kernel.check(edges, x)
+    edges[-1] = math.nan
+    kernel.check(edges, x)
+
+
 def test_histograms():
     def counted(x, edges):
         return (

@@ -130,13 +130,21 @@ def _search(
     def is_before(edge: Node, value: Node) -> Node:
         return g.apply("not", g.lt(value, edge) if right or side == "right" else g.le(value, edge))
 
+    def counted(holds: Node) -> Node:
+        return g.reduce("sum", g.cast(holds, DType.I32), [holds.rank - 1], window=True)
+
     # One search in a running sum costs no more as a count, which fuses with the sum.
     if isinstance(edges, Scan) and site.shape == (*edges.shape[:-1], ONE):
         return g.reduce("sum", g.cast(is_before(edges, values), DType.I64), [edges.rank - 1])
     if length.at(site.sizes.example) <= g.LONGEST_SERIAL_WINDOW:
         edges = g.reshape(edges, (*edges.shape[:-1], ONE, length))
-        passed = g.cast(is_before(edges, g.reshape(values, (*(values.shape or [ONE]), ONE))), DType.I32)
-        return g.reduce("sum", passed, [passed.rank - 1], window=True)
+        passed = is_before(edges, g.reshape(values, (*(values.shape or [ONE]), ONE)))
+        if not dtype.is_float:
+            return counted(passed)
+        # NaN sorts last. Eager's search meets it only past all the numbers, and then runs to the end.
+        is_number = g.eq(edges, edges)
+        before = counted(g.apply("and", passed, is_number))
+        return g.where(g.eq(before, counted(is_number)), length, before)
     # A binary search, unrolled for rows up to some times as long as the longest given.
     steps = max(length.at(dims) for dims in site.sizes.dim_sets).bit_length() + _SPARE_STEPS
     site.is_nonnegative((1 << steps) - 1 - length)
