@@ -342,3 +342,11 @@ def test_hipcc_accepts_the_amd_atoms(arch):
         whole(24, dtype=torch.float16),
     )
     assert b"solve_ex" in generated(gelu_linear, *given, on=arch).build(targets.compile_only).read_bytes()
+
+
+@pytest.mark.parametrize("columns, depth", [(14336, 4096), (4096, 25088), (16384, 16384)])
+def test_a_few_tokens_get_short_tiles_on_many_multiprocessors(columns, depth):
+    shapes = (10, depth), (columns, depth), [columns]
+    traced = Traced(gelu_linear, [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes], "cuda")
+    (_, tile), *_ = make_plan(traced.graph, target_for("cuda", "sm_90a")).default_schedule().steps
+    assert (tile.rows, tile.cluster) == (64, 1) and tile.splits * columns // tile.columns >= 64

@@ -1,6 +1,6 @@
 """The knobs of a matmul on tensor cores, and the cost model that picks a tile or a library.
 
-Costs are in cycles of one multiprocessor. Hopper's figures were fitted on an H100; the others are assumed.
+Costs are in cycles of one multiprocessor. Hopper's figures were measured; the others are assumed.
 """
 
 from __future__ import annotations
@@ -59,15 +59,19 @@ _AMD_TILES = {(128, 128, 4, 16): 0.5, (64, 128, 2, 16): 0.45, (64, 64, 2, 16): 0
 _LIBRARY_SHARE = 0.79
 # TF32 comes this much nearer to its peak than halves do.
 _TF32_SHARE = 1.14
-# For each multiprocessor and cycle. L2 gives one no more than `_L2_BYTES`, and all of them `_L2_SHARE` each.
-_MEMORY_BYTES, _L2_BYTES, _L2_SHARE, _LANES = 12, 64, 42, 128
+# The library's TF32 kernels lose this much where their large tiles cannot fill the GPU.
+_FEW_TF32_TILES = 0.5
+# For each multiprocessor and cycle.
+_MEMORY_BYTES, _L2_BYTES, _LANES = 12, 64, 128
 LAUNCH, LATENCY = 3000, 1200
-# A step's products wait for each other, however small they are.
-_SHORTEST_STEP = 480
+# A step's products wait for each other, however small they are. TMA is slow to fill a row with zeros.
+_SHORTEST_STEP, _MISSING_ROW = 320, 7
 # A prologue's cycles for each line that it transposes, and to find a new tile and wait for its first loads.
 _SCATTERED_LINE, _PROLOGUE_START = 100, 5000
 # Where memory hides the products, a tile that is half empty still loses to one that fits.
 _OVERHANG = 0.05
+# Of the products' time and the memory's, this share of the shorter is not hidden by the longer.
+_EXPOSED = 0.2
 # Where memory is the bound, our stores take this much longer than the library's.
 _SLOWER_STORES = 0.05
 _NARROWEST, _MOST_SUMS, _MOST_SPLITS = 32, 192, 256
@@ -95,6 +99,10 @@ def parts_of(dtype: DType, settings: ContractionSettings) -> int:
 def _cluster_factor(settings: ContractionSettings, steps: int) -> float:
     """A cluster's blocks wait for each other's stages, which costs more than it saves in a very short sum."""
     return 1 if settings.cluster == 1 else 0.995 if steps > 2 else 1.2
+
+
+def _overlapped(products: float, memory: float) -> float:
+    return max(products, memory) + _EXPOSED * min(products, memory)
 
 
 def tile_matmul(steps: Sequence[Step], name: str) -> TileMatmul:
@@ -369,10 +377,9 @@ class TensorCoreSpace(GpuContractionSpace):
         steps = -(-depth * element_bytes // (PANEL_BYTES * settings.splits))
         products = settings.rows * settings.columns * PANEL_BYTES / self.half_flops * (2 * parts - 1) / share
         loaded = (settings.rows + settings.columns / settings.cluster) * PANEL_BYTES * parts
-        step = max(
-            products, loaded / min(_L2_BYTES, _L2_SHARE * multiprocessors / min(tiles, multiprocessors))
-        )
-        step = max(step * (0.9 if parts > 1 else 1), _SHORTEST_STEP) * _cluster_factor(settings, steps)
+        step = max(products, loaded / _L2_BYTES)
+        shortest = max(_SHORTEST_STEP, _MISSING_ROW * (settings.rows - rows) * is_hopper)
+        step = max(step * (0.9 if parts > 1 else 1), shortest) * _cluster_factor(settings, steps)
         before = 0.0
         operands = zip(self.fused.factors, self.operand_bytes, self.operand_states, strict=True)
         for factor, size, (direct, is_made) in operands:
@@ -398,10 +405,11 @@ class TensorCoreSpace(GpuContractionSpace):
         if settings.splits > 1:
             after = self.moving(4 * count * rows * columns * (settings.splits + 1)) + LAUNCH
             after += self.unfused_cycles * bool(self.fused.partials or self.fused.picks)
+        sides = (settings.rows * settings.cluster, rows), (settings.columns, columns)
         return (
             before
-            + total * _OVERHANG * ((settings.rows >= 2 * rows > 64) + (settings.columns >= 2 * columns > 64))
-            + max(total, self.moving(self.fused_bytes + _SLOWER_STORES * written))
+            + total * _OVERHANG * sum(tile >= 2 * max(size, WGMMA_ROWS) for tile, size in sides)
+            + _overlapped(total, self.moving(self.fused_bytes + _SLOWER_STORES * written))
             + LATENCY
             + LAUNCH
             + after
@@ -425,9 +433,11 @@ class TensorCoreSpace(GpuContractionSpace):
         elif dtype is DType.F32:
             # Tensor cores transpose only halves.
             rate *= _TF32_SHARE if any(factor.is_k_major for factor in self.fused.factors) else 0.7
+            is_few = count * -(-rows // 128) * -(-columns // 128) < self.gpu.multiprocessors
+            rate *= _FEW_TF32_TILES if is_few else 1
         flops = 2 * count * -(-rows // 64) * 64 * -(-columns // 64) * 64 * depth
         moved = sum(self.operand_bytes) + count * rows * columns * self.step.result.dtype.size
-        own = max(flops / (rate * share * self.gpu.multiprocessors), self.moving(moved))
+        own = _overlapped(flops / (rate * share * self.gpu.multiprocessors), self.moving(moved))
         return own + (2 * LATENCY + LAUNCH) * len(self.fused.rights) + self.unfused_cycles
 
     @property
