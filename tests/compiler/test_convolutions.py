@@ -44,6 +44,13 @@ def test_a_convolution_takes_its_bias_activation_and_residual_at_any_dims(fused)
         fused.check(*layer_inputs(*sizes), units=0, misaligned=True)
 
 
+def test_filters_are_packed_by_full_blocks():
+    plan = make_plan(Traced(layer, layer_inputs(2, 256, 256, 9, 13), "cuda").graph, target_for("cuda"))
+    schedule = choosing("wgmma")(plan)
+    (name, packing), _ = plan.completed(schedule, plan.program_for(schedule)).steps
+    assert name == "run_pack_w" and not packing.transposed
+
+
 def test_an_update_in_place_happens_once_where_lanes_repeat_an_output():
     def update(x, w, r):
         r.add_(F.conv_transpose2d(x, w, stride=2))

@@ -50,6 +50,8 @@ from kernwright.dtypes import DType
 from kernwright.problem.model import Dims
 
 _PANEL, _SPLIT_SCALE = 16, 8192.0
+# The packed filters whose chunks fill one line of the cache.
+_STRIP = 8
 # Patches pass through L1, which gets what shared memory leaves of 256 KB.
 _ROOMY_BYTES = 195 << 10
 _MOST_STAGES = 8
@@ -260,12 +262,13 @@ def with_packed_filters(
         "x": x.taps + (patches.words == 4),
         "quad": patches.words // 4,
         "part": step.parts,
-        "line": settings.rows,
+        "strip": settings.rows // _STRIP,
+        "line": _STRIP,
         "element": each,
     }
     axes: dict[str, Axis] = {name: Variable(name, Index.of(extent)) for name, extent in extents.items()}
     at = {name: axis.index if axis.extent != 1 else ZERO for name, axis in axes.items()}
-    output = at["tile"] * settings.rows + at["line"]
+    output = at["tile"] * settings.rows + at["strip"] * _STRIP + at["line"]
     channel = at["chunk"] * settings.depth + at["quad"] * each + at["element"]
     conditions = (step.m.extent - 1 - output, step.inputs - 1 - channel, x.taps - 1 - at["x"])
     value: Expr = replace(
@@ -286,7 +289,9 @@ def with_packed_filters(
         Store(packed, offset.substitute({axes["part"]: Index.of(number)}), part)
         for number, part in enumerate(parts)
     ]
-    rows = [axis for axis in order if axis.extent != 1 and axis is not axes["part"]]
+    # A block takes all the taps of a few filters, so that it reads whole sectors as well as writing them.
+    walked = ("tile", "chunk", "strip", "quad", "z", "y", "x", "line", "element")
+    rows = [axis for axis in (*step.batch[1:], *map(axes.__getitem__, walked)) if axis.extent != 1]
     packing = row_kernel(new_name(f"run_pack_{weights.buffer.name}"), rows, [], stores, dims)
     return [replace(packing, lines=step.lines[:1]), replace(step, packed=packed)]
 

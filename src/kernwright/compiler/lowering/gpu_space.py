@@ -43,7 +43,9 @@ PARTS_FOR_A_TILE = 512
 MOST_COARSENED_LOADS = 72
 # Splitting a thread's position into coordinates costs about as much as this many loads.
 LOADS_TO_FIND_PLACE = 8
-TINY_BYTES, SHORT_GEMV_BYTES = 256 << 10, 128 << 20
+# The elements of a transposed tile that fill a block, and the distance at which a block shares sectors.
+SMALLEST_TILE, NEAR_ELEMENTS = 512, 64
+SHORT_BYTES, SHORT_GEMV_BYTES = 16 << 20, 128 << 20
 
 
 @dataclass(frozen=True)
@@ -211,12 +213,12 @@ class GpuSpace(Space):
             yield from (self.transposed_in_registers(), self.transposed_in_shared_memory())
 
     def default(self) -> GpuSettings:
-        """A launch costs as much as the whole of a tiny kernel, or as several percent of a GEMV."""
+        """Starting early hides a launch, which costs a short kernel or a GEMV several percent."""
         settings, kernel = self.fitted(), self.kernel
         size = self.rows * self.length * self.read_bytes
         has_vector = any(load.offset.axes and load.offset.axes <= {*kernel.columns} for load in kernel.loads)
         is_gemv = has_vector and not settings.across_rows and not any(s.along_row for s in kernel.stores)
-        is_short = size <= (SHORT_GEMV_BYTES if is_gemv else TINY_BYTES)
+        is_short = size <= (SHORT_GEMV_BYTES if is_gemv else SHORT_BYTES)
         if not is_short:
             return settings
         settings = settings.changed(early=self.choices(settings)["early"][-1])
@@ -230,7 +232,7 @@ class GpuSpace(Space):
 
     def fitted(self) -> GpuSettings:
         kernel = self.kernel
-        if transposed_loads(kernel, self.dims)[1]:
+        if transposed_loads(kernel, self.dims)[1] and not self.transposes_in_cache:
             in_registers, shared = self.transposed_in_registers(), self.transposed_in_shared_memory()
             return shared if self.is_narrow(in_registers.vec) and self.is_valid(shared) else in_registers
         start = GpuSettings(across_rows=int(prefers_rows(kernel, self.dims, 0)))
@@ -264,6 +266,13 @@ class GpuSpace(Space):
         return power_of_two_at_least(dense.extent.at(self.dims)), power_of_two_at_least(
             lane.extent.at(self.dims)
         )
+
+    @property
+    def transposes_in_cache(self) -> bool:
+        """Whether a tile would leave threads idle, while a plain block uses all of each sector it reads."""
+        dense, rows = transposed_loads(self.kernel, self.dims)[0], self.kernel.rows
+        height, *inner = (axis.extent.at(self.dims) for axis in rows[rows.index(dense) :])
+        return bool(inner) and height * inner[-1] < SMALLEST_TILE and math.prod(inner) <= NEAR_ELEMENTS
 
     def transposed_in_registers(self) -> GpuSettings:
         vec, (height, width) = self.widest(GpuSettings(transposed=IN_REGISTERS)), self.tile_limits
