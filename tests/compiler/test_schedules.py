@@ -156,3 +156,14 @@ def test_the_real_compiler_accepts_it(form, arch):
     traced = Traced(_everything, make_arguments(["M L:bfloat16", "L:bfloat16", "M K<L", "H W"]))
     built = traced.kernel(form, arch).build(targets.compile_only)
     assert b"solve_ex" in built.read_bytes()
+
+
+def test_a_norm_of_permuted_rows_reads_and_stores_in_the_order_of_memory():
+    def norm(x):
+        return torch.nn.functional.normalize(x.transpose(1, 2).flatten(1))
+
+    traced = Traced(norm, [x := torch.randn(3, 32, 96)])
+    plan = make_plan(traced.graph, target_for("cuda"))
+    assert [bool(settings.transposed) for _, settings in plan.default_schedule().steps] == [False, True]
+    for form in ("cpu-tuned", "cuda-tuned"):
+        traced.kernel(form).check(x)

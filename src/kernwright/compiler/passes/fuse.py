@@ -30,6 +30,7 @@ from kernwright.compiler.ir.index import ZERO, Axis, Index, Shape, flatten, prod
 from kernwright.compiler.ir.loop import Loop, Outcome
 from kernwright.compiler.ir.scalar import Apply, Buffer, Column, Expr, Lookup, Prefix, Reduction, find
 from kernwright.compiler.ir.steps import RowKernel, Store
+from kernwright.compiler.passes.axes import tidy_axes
 from kernwright.compiler.passes.in_place import safe_form
 from kernwright.compiler.passes.inline import Conditions, Coordinates, Inliner, loop_axes, reduced_values
 from kernwright.compiler.passes.materialise import MAX_DEPTH, depth_of, is_large_stencil, without_reshapes
@@ -307,6 +308,8 @@ def _can_join(
         return False
     if _would_merge_again(kernel, dims) or _holds_a_large_stencil(kernel, members, dims):
         return False
+    if _transposes_long_rows(kernel, dims):
+        return False
     changed = [(without_reshapes(each.inputs[0]), each) for each in members if isinstance(each, Scatter)]
     return len(kernel.expressions) <= MAX_EXPRESSIONS and all(
         safe_form(kernel, buffers[old], buffers[new]) for old, new in changed if old in buffers
@@ -320,6 +323,20 @@ def _holds_a_large_stencil(kernel: RowKernel, members: Sequence[Node], dims: Dim
         return False
     taps = max(Counter(load.buffer for load in kernel.loads if load.along_row).values(), default=0)
     return is_large_stencil(taps, (kernel.row_count * kernel.row_length).at(dims))
+
+
+def _transposes_long_rows(kernel: RowKernel, dims: Dims) -> bool:
+    """Apart, the reduction walks its input as it lies, and the step after it transposes whole tiles."""
+    stores_rows = any(store.along_row for store in kernel.stores)
+    if not stores_rows or kernel.scans or kernel.row_length.at(dims) < _LONG_COLUMN:
+        return False
+    kernel = tidy_axes(kernel, dims)
+    *outer, last = kernel.columns
+    loads = (load for load in kernel.loads if {*kernel.rows, *kernel.columns} <= load.axes)
+    is_across = any(
+        load.offset.stride(axis) == 1 != load.offset.stride(last) for load in loads for axis in outer
+    )
+    return is_across and any(store.offset.stride(last) == 1 for store in kernel.stores)
 
 
 def _would_merge_again(kernel: RowKernel, dims: Dims) -> bool:
