@@ -172,6 +172,15 @@ def test_a_bias_is_added_before_a_half_is_rounded(form):
     assert_close(Traced(layers, given).kernel(form)(*given), wanted, units=0)
 
 
+def test_an_operator_rounds_all_of_its_steps_or_none():
+    def losses(x, y):
+        return F.huber_loss(x * 1, y, reduction="none", delta=0.7), y.logit()
+
+    given = (torch.randn(4096) * 50).bfloat16(), (torch.rand(4096) * 0.9 + 0.05).bfloat16()
+    for ours, eagers in zip(Traced(losses, given).kernel("cpu-tuned")(*given), losses(*given), strict=True):
+        assert (ours != eagers).float().mean() < 1e-3
+
+
 def with_eagers_roundings(x, y, scalar, single, whole):
     """Each is rounded somewhere inside eager's operator, or has an operand that is."""
     share = y.abs() / 9 + 0.01

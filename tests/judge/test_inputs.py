@@ -256,6 +256,12 @@ def test_domains_are_inferred_from_use_and_the_reference_takes_what_is_drawn(des
         assert trial.expectation.arguments.tensors["a"].unique().numel() > 1
 
 
+def test_quantiles_lie_between_0_and_1(desk):
+    source = "def reference(x, q):\n    return x.quantile(q=q, dim=1)"
+    trials = Trials(desk.problem(source, "M=4,N=9,Q=3", shape=["x=M,N", "q=Q"]), "cpu", 0)
+    assert trials.domains() == ["0 <= q <= 1"]
+
+
 def test_a_length_that_eager_would_clamp_makes_no_trial(desk):
     source = """def reference(keys, values, table, n):
         pages = table[: (int(n) + keys.shape[1] - 1) // keys.shape[1]]

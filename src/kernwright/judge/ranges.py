@@ -125,7 +125,9 @@ class _Survey:
                 for name, fill in chosen.items()
             }
             self._runs[key] = watch(
-                self._reference, replace(arguments, tensors={**arguments.tensors, **tensors})
+                self._reference,
+                replace(arguments, tensors={**arguments.tensors, **tensors}),
+                finds_roles=True,
             )
         return self._runs[key]
 
@@ -156,6 +158,8 @@ class _Survey:
 
     def _domain(self, name: str, roles: set[Role]) -> Domain:
         tensor = self._tensors[name]
+        if "share" in roles:
+            return Domain(name, Limit(_ZERO), Limit(_ZERO + 1))
         if tensor.dtype.is_float or tensor.is_state or roles == {"boundaries"}:
             return Domain(name, is_sorted="boundaries" in roles)
         if not roles - {"neighbours"}:

@@ -20,7 +20,7 @@ from kernwright.judge.narrow import plain
 from kernwright.judge.reference import Arguments, Reference, precision_policy
 
 Names = frozenset[str]
-Role = Literal["index", "position", "python", "repeats", "boundaries", "bags", "neighbours"]
+Role = Literal["index", "position", "python", "repeats", "boundaries", "bags", "neighbours", "share"]
 
 # The source of what `arange` makes, and of a module's integer buffers.
 _POSITIONS = "<positions>"
@@ -128,12 +128,13 @@ class Uses:
     error: Exception | None = None
 
 
-def watch(reference: Reference, arguments: Arguments) -> Uses:
+def watch(reference: Reference, arguments: Arguments, finds_roles: bool = False) -> Uses:
     given = reference.bind(arguments)
     buffers = {tensor.name for tensor in reference.problem.tensors if tensor.is_state}
     mode = _Operators({name: given[name] for name in arguments.tensors}, buffers)
     try:
-        with precision_policy(), _Python(mode) if mode.integers else contextlib.nullcontext(), mode:
+        python = _Python(mode) if mode.integers or finds_roles else contextlib.nullcontext()
+        with precision_policy(), python, mode:
             returned = reference.problem.reference(given)
         floats = [
             plain(t)
@@ -182,6 +183,11 @@ class _Operators(TorchDispatchMode):
     def mark(self, value: Any, role: Role) -> None:
         for name in self.sources(value) & self.integers:
             self.uses.roles.setdefault(name, set()).add(role)
+
+    def mark_copy(self, value: Any, role: Role) -> None:
+        """For a role that says something of an input only if that is used as it is."""
+        if original := self._copy_of(value):
+            self.uses.roles.setdefault(original, set()).add(role)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -277,12 +283,12 @@ class _Operators(TorchDispatchMode):
             self._reach(named["offsets"], named["indices"].numel())
         elif name in ("searchsorted", "bucketize"):
             boundaries = named.get("sorted_sequence", named.get("boundaries"))
-            if (original := self._copy_of(boundaries)) and named.get("sorter") is None:
-                uses.roles.setdefault(original, set()).add("boundaries")
+            if named.get("sorter") is None:
+                self.mark_copy(boundaries, "boundaries")
             if self.sources(named["self"]) == {_POSITIONS}:
                 self._compare("lt", named["self"], boundaries)
-        elif name == "histogram" and (original := self._copy_of(named.get("bins"))):
-            uses.roles.setdefault(original, set()).add("boundaries")
+        elif name == "histogram":
+            self.mark_copy(named.get("bins"), "boundaries")
         elif name in _MIRRORED:
             if ordered := self._positions_first(name, args):
                 self._compare(*ordered)
@@ -360,7 +366,7 @@ class _Operators(TorchDispatchMode):
 
 
 class _Python(TorchFunctionMode):
-    """Sees what no operator shows: integers that leave as a list, and slices that PyTorch cuts short."""
+    """Sees what no operator shows: integers that leave as a list, slices cut short, and quantiles."""
 
     def __init__(self, operators: _Operators) -> None:
         super().__init__()
@@ -369,6 +375,11 @@ class _Python(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func is Tensor.tolist:
             self._operators.mark(args[0], "python")
+        elif func in (torch.quantile, torch.nanquantile, Tensor.quantile, Tensor.nanquantile):
+            # Under a mode, PyTorch does not check their range.
+            named = dict(zip(("input", "q", "dim", "keepdim"), args, strict=False)) | (kwargs or {})
+            self._operators.mark_copy(share := named.pop("q"), "share")
+            return func(named.pop("input"), share.clamp(0, 1) if torch.is_tensor(share) else share, **named)
         elif func in (Tensor.__getitem__, Tensor.__setitem__):
             self._note_slices(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
         return func(*args, **(kwargs or {}))

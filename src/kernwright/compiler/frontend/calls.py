@@ -63,7 +63,8 @@ class Guard:
 class Recording:
     """`written` holds the last value of each argument, `symbols` what each of torch's stands for.
 
-    `temporaries` lie inside a decomposition, where eager never rounds them.
+    `temporaries` lie inside a decomposition, where eager never rounds them. It rounds all the `half_steps`
+    of an operator.
     """
 
     arguments: dict[str, Value]
@@ -73,6 +74,7 @@ class Recording:
     guards: tuple[Guard, ...]
     symbols: dict[sympy.Symbol, sympy.Symbol]
     temporaries: frozenset[Value]
+    half_steps: tuple[frozenset[Value], ...]
     has_users_loop: bool = False
 
     def spelling(self) -> list[str]:

@@ -125,6 +125,7 @@ class _Recorder(Tape, TorchDispatchMode):
         self.aliased: set[int] = set()
         self.temporaries: set[Value] = set()
         self.in_half_steps = False
+        self.half_steps: list[set[Value]] = []
         # The name of the function that Python has called last.
         self.called = ""
         self.selections: collections.Counter[SourceLine | None] = collections.Counter()
@@ -133,6 +134,8 @@ class _Recorder(Tape, TorchDispatchMode):
         value = super().define(tensor, data, is_part)
         if len(self.decomposing) > self.in_half_steps:
             self.temporaries.add(value)
+        if self.decomposing and self.in_half_steps:
+            self.half_steps[-1].add(value)
         return value
 
     def varying_part(self, name: str, given: dict[str, Any]) -> torch.Tensor | None:
@@ -240,6 +243,7 @@ class _Recorder(Tape, TorchDispatchMode):
         if not self.decomposing:
             self.in_half_steps = self.rounds_each_step(func, args, kwargs)
         if self.in_half_steps and not self.decomposing:
+            self.half_steps.append(set())
             # Its wrappers would widen the operands.
             decomposition, half = inspect.unwrap(decomposition), _half_among(args)
             args = tuple(convert(each, half) if isinstance(each, float) else each for each in args)
@@ -489,8 +493,9 @@ def record(
         symbolic(each): sympy.Symbol(f"@{symbolic(each)}", integer=True)
         for each in recorder.integers.values()
     }
+    half_steps = tuple(map(frozenset, recorder.half_steps))
     return Recording(
-        arguments, last, results, calls, tuple(guards), symbols, temporaries, loops.has_users_loop
+        arguments, last, results, calls, tuple(guards), symbols, temporaries, half_steps, loops.has_users_loop
     )
 
 

@@ -233,6 +233,8 @@ def _lower(problem: Problem, recording: Recording, sizes: Sizes, device: str, ro
             exact = set(halves.values()) if rounds_halves else to_round(graph.nodes, set(halves.values()))
             exact |= dequantizing(graph.nodes) if device == "cuda" else set()
             rounded = {value for value, node in halves.items() if node in exact}
+            # With only some of its steps rounded, an operator can be further off than eager's.
+            rounded.update(*(steps & halves.keys() for steps in recording.half_steps if steps & rounded))
             return Lowering(problem, recording, sizes, device, rounded).graph() if rounded else graph
         except Refined:
             continue
