@@ -36,6 +36,17 @@ def test_top_k_and_sorts_at_every_length(form):
     kernel.check(x, *others, units=0)
 
 
+@pytest.mark.parametrize("form", ["hip-tuned", ON_A_GPU])
+def test_top_k_of_many_keys_is_the_start_of_their_stable_sort(form):
+    kernel = Traced(lambda x, k: x.topk(k), (torch.ones(2, 300), 7), "cuda").kernel(form)
+    on_a_gpu = [(64, 128256, 50), (1, 3_000_001, 512), (128, 8192, 1)] * (form == "cuda-tuned")
+    for rows, length, k in ((7, 150_001, 140), *on_a_gpu):
+        x = (torch.randn(rows, length) * 4).round()
+        # One strip holds many of the best, and the last chunk is short.
+        x[0, 3:8000:256], x[0, -1], x[-1, 5:] = 99, math.nan, -math.inf
+        assert torch.equal(kernel(x, k)[1], x.argsort(descending=True, stable=True)[:, :k])
+
+
 def nucleus(weights, most):
     ranked, order = weights.sort(descending=True, stable=True)
     kept = ranked.masked_fill(ranked.cumsum(1) - ranked > most, 0)

@@ -53,17 +53,31 @@ struct Buckets {
   }
 };
 
+// The best k keys of a row lie in the k strips whose own best keys are the best. A strip is one thread's part of
+// a chunk. Finding those strips first takes more launches, and far less work for each key.
+struct Strips {
+  static constexpr int THREADS = 256, ITEMS = 32, CHUNK = THREADS * ITEMS, FEWEST_KEYS = 1 << 20;
+  static int64_t in_row(int64_t length) { return ceil_div(length, CHUNK) * THREADS; }
+  static int64_t entries(int64_t length, int64_t wanted) {
+    return in_row(length) > wanted * ITEMS ? in_row(length) : wanted * ITEMS;
+  }
+  static bool suit(int64_t rows, int64_t length, int64_t wanted) {
+    return wanted <= 2 * THREADS && length >= CHUNK && length >= 4 * wanted * ITEMS && rows * length >= FEWEST_KEYS;
+  }
+};
+
 // For a sample sort, the entries, the splitters and where each chunk's buckets start. Otherwise two halves,
-// which the launches read and write in turn.
+// which the launches read and write in turn, after the entries of any strips.
 template <class T>
 inline size_t sort_scratch_bytes(int64_t rows, int64_t length, int64_t count) {
   if (Buckets::suit<T>(length, count)) {
     const Buckets buckets(length);
     return rows * (sizeof(Entry<T>) * length + (sizeof(Entry<T>) + sizeof(int) * buckets.chunks) * (buckets.count + 1));
   }
-  const int64_t chunks = ceil_div(length, SortChunk<T>::SIZE);
-  if (chunks == 1) return 0;
-  return 2 * sizeof(Entry<T>) * rows * (count <= SortChunk<T>::THREADS ? chunks * count : length);
+  const int64_t of_strips = Strips::suit(rows, length, count) ? Strips::entries(length, count) : 0;
+  const int64_t chunks = ceil_div(of_strips ? of_strips : length, SortChunk<T>::SIZE);
+  const int64_t half = chunks == 1 ? 0 : count <= SortChunk<T>::THREADS ? chunks * count : length;
+  return sizeof(Entry<T>) * rows * (of_strips + 2 * half);
 }
 
 // A bitonic sort of `count` entries in shared memory, which is a power of two.
@@ -164,6 +178,63 @@ __global__ void __launch_bounds__(512) sort_chunks(int64_t first_block, const T*
     if (chunks == 1) order[row * stride + at] = entries[at].position();
     else to[row * stride + chunk * count + at] = at < taken ? entries[at] : last;
   }
+}
+
+// Each round keeps the best `count` of each chunk, until a row is one chunk.
+template <bool DESCENDING, class T>
+inline int sort_in_rounds(const T* keys, const Entry<T>* from, Entry<T>* scratch, int64_t* order, int64_t rows,
+                          int64_t length, int count, Stream stream) {
+  Entry<T>* halves[2] = {scratch, scratch + rows * ceil_div(length, SortChunk<T>::SIZE) * count};
+  for (int round = 0;; ++round) {
+    const int64_t chunks = ceil_div(length, SortChunk<T>::SIZE);
+    const int status = launch_grid(sort_chunks<DESCENDING, T>, rows * chunks, SortChunk<T>::THREADS, stream, keys, from,
+                                   halves[round % 2], order, length, count, chunks * count);
+    if (status || chunks == 1) return status;
+    from = halves[round % 2], length = chunks * count;
+  }
+}
+
+template <bool DESCENDING, class T>
+__global__ void __launch_bounds__(256) best_of_strips(int64_t first_block, const T* keys, Entry<T>* to, int64_t length) {
+  const int64_t block = first_block + blockIdx.x, chunks = (length + Strips::CHUNK - 1) / Strips::CHUNK;
+  const uint32_t first = uint32_t(block % chunks) * Strips::CHUNK + threadIdx.x, end = uint32_t(length);
+  keys += block / chunks * length;
+  T own[Strips::ITEMS];
+#pragma unroll
+  for (int i = 0; i < Strips::ITEMS; ++i) own[i] = keys[smaller(first + i * Strips::THREADS, end - 1)];
+  Entry<T> best = Entry<T>::of(~uint64_t(0), ~uint32_t(0));
+#pragma unroll
+  for (int i = 0; i < Strips::ITEMS; ++i) {
+    const Entry<T> entry = entry_of<DESCENDING>(own[i], first + i * Strips::THREADS);
+    if (entry.position() < end && entry < best) best = entry;
+  }
+  to[block * Strips::THREADS + threadIdx.x] = best;
+}
+
+// All entries of the strips that hold the `chosen` positions.
+template <bool DESCENDING, class T>
+__global__ void __launch_bounds__(256) gather_strips(const T* keys, const int64_t* chosen, Entry<T>* to, int64_t rows,
+                                                     int64_t length, int count) {
+  const int64_t first = int64_t(blockIdx.x) * 256 + threadIdx.x;
+  for (int64_t element = first; element < rows * count * Strips::ITEMS; element += int64_t(gridDim.x) * 256) {
+    const int64_t strip = element / Strips::ITEMS, best = chosen[strip];
+    const int64_t at = best - best % Strips::CHUNK + element % Strips::ITEMS * Strips::THREADS + best % Strips::THREADS;
+    to[element] = at < length ? entry_of<DESCENDING>(keys[strip / count * length + at], uint32_t(at))
+                              : Entry<T>::of(~uint64_t(0), ~uint32_t(0));
+  }
+}
+
+template <bool DESCENDING, class T>
+inline int select_by_strips(const T* keys, int64_t* order, int64_t rows, int64_t length, int count, Entry<T>* entries,
+                            Stream stream) {
+  Entry<T>* scratch = entries + rows * Strips::entries(length, count);
+  const int64_t strips = Strips::in_row(length), kept = count * Strips::ITEMS;
+  int status = launch_grid(best_of_strips<DESCENDING, T>, rows * strips / 256, 256, stream, keys, entries, length);
+  if (!status) status = sort_in_rounds<DESCENDING>(keys, entries, scratch, order, rows, strips, count, stream);
+  if (!status)
+    status = launch(gather_strips<DESCENDING, T>, blocks_for(rows * kept, 256), 256, stream, keys, order, entries, rows,
+                    length, count);
+  return status ? status : sort_in_rounds<DESCENDING>(keys, entries, scratch, order, rows, kept, count, stream);
 }
 
 // Merges sorted runs of `run` entries in pairs: each finds its own place. Only the first `count` of each are
@@ -388,18 +459,12 @@ inline int sort_rows(const T* keys, int64_t* order, int64_t rows, int64_t length
     if (Buckets::suit<T>(length, count))
       return sample_sort<DESCENDING>(keys, order, rows, Buckets(length), int(count), scratch, stream);
   }
-  Entry<T>* halves[2] = {static_cast<Entry<T>*>(scratch), static_cast<Entry<T>*>(scratch)};
-  halves[1] += sort_scratch_bytes<T>(rows, length, count) / (2 * sizeof(Entry<T>));
-  if (count <= THREADS || length <= SIZE) {
-    for (int round = 0;; ++round) {
-      const int64_t chunks = ceil_div(length, SIZE);
-      const int status = launch_grid(sort_chunks<DESCENDING, T>, rows * chunks, THREADS, stream, keys,
-                                     round ? halves[1 - round % 2] : nullptr, halves[round % 2], order, length,
-                                     int(count), chunks * count);
-      if (status || chunks == 1) return status;
-      length = chunks * count;
-    }
-  }
+  Entry<T>* entries = static_cast<Entry<T>*>(scratch);
+  if (Strips::suit(rows, length, count))
+    return select_by_strips<DESCENDING>(keys, order, rows, length, int(count), entries, stream);
+  if (count <= THREADS || length <= SIZE)
+    return sort_in_rounds<DESCENDING, T>(keys, nullptr, entries, order, rows, length, int(count), stream);
+  Entry<T>* halves[2] = {entries, entries + rows * length};
   int status = launch_grid(sort_chunks<DESCENDING, T>, rows * ceil_div(length, SIZE), THREADS, stream, keys,
                            nullptr, halves[0], order, length, SIZE, length);
   for (int64_t run = SIZE, round = 0; !status && run < length; run *= 2, ++round)
