@@ -1,9 +1,7 @@
-"""Answer the user's own questions about integers that tensors give. There are three that need no branch.
+"""Read the user's statement that asks about a tensor's values.
 
-An `assert` becomes a check. A test for an empty slice, as in `if start >= end: continue`, hears that the
-slice has elements, and the other path must then serve for empty ones too. It usually does, since the test is
-there to spare eager some work. The judge's trials have empty slices, and fail the kernel if it does not.
-Any other test that skips the rest of an iteration, as in `if slot < 0: continue`, masks that iteration.
+An `assert`, or a test that only raises, becomes a check. A test that skips the rest of an iteration, as in
+`if slot < 0: continue`, masks that iteration. Any other in a loop forks it: see `paths.py`.
 """
 
 from __future__ import annotations
@@ -13,33 +11,49 @@ import contextlib
 import dis
 import functools
 import linecache
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import FrameType
+from typing import TypeVar
 
-import sympy
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from kernwright.compiler.frontend.calls import current_frames, is_users, user_line
+from kernwright.errors import SourceLine
 
-from kernwright.compiler.frontend.calls import Call, current_frames, is_users
-
-_LONGEST_STATEMENT = 8
+_Statement = TypeVar("_Statement", bound=ast.stmt)
 _ASKING = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "COMPARE_OP")
 
 
-def is_asserting() -> bool:
-    """Whether the user's current line asserts comparisons, all of which must hold."""
-    frame, number = next(each for each in current_frames() if is_users(each[0]))
-    lines = linecache.getlines(frame.f_code.co_filename)
-    for first in range(number - 1, max(number - 1 - _LONGEST_STATEMENT, -1), -1):
-        for end in range(number, first + _LONGEST_STATEMENT + 1):
-            with contextlib.suppress(SyntaxError):
-                match ast.parse(textwrap.dedent("".join(lines[first:end]))).body:
-                    case [ast.Assert(test)]:
-                        is_conjunction = isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And)
-                        parts = test.values if isinstance(test, ast.BoolOp) and is_conjunction else [test]
-                        chooses = any(isinstance(node, ast.IfExp) for node in ast.walk(test))
-                        return not chooses and all(isinstance(part, ast.Compare) for part in parts)
-    return False
+def _asking_frame() -> tuple[FrameType, int]:
+    return next(each for each in current_frames() if is_users(each[0]))
+
+
+def _statements(frame: FrameType, kind: type[_Statement]) -> list[_Statement]:
+    """Those of the frame's file. An outer one comes before those in it."""
+    nodes = _parsed("".join(linecache.getlines(frame.f_code.co_filename)))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+@functools.lru_cache(4)
+def _parsed(source: str) -> list[ast.stmt]:
+    with contextlib.suppress(SyntaxError):
+        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
+    return []
+
+
+def _only_answer(test: ast.expr, wanted: bool, number: int) -> bool | None:
+    """If the test is on this line, and all its parts must get one answer for it to be as wanted."""
+    answers = _answers(test, wanted)
+    return answers.pop() if len(answers) == 1 and test.lineno <= number <= (test.end_lineno or 0) else None
+
+
+def required_answer() -> bool | None:
+    """If any other answer to the user's current question makes the reference raise."""
+    frame, number = _asking_frame()
+    tests = [(each.test, True) for each in _statements(frame, ast.Assert)]
+    tests += [
+        (each.test, False) for each in _statements(frame, ast.If) if isinstance(each.body[0], ast.Raise)
+    ]
+    answers = (_only_answer(test, wanted, number) for test, wanted in tests)
+    return next((answer for answer in answers if answer is not None), None)
 
 
 def instruction_of(frame: FrameType) -> str:
@@ -47,25 +61,16 @@ def instruction_of(frame: FrameType) -> str:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
-def skipping_test() -> tuple[int, bool] | None:
-    """If the user's current question may skip the rest of a loop's body: that loop's line, and the answer
-    with which the body goes on."""
-    frame, number = next(each for each in current_frames() if is_users(each[0]))
-    if not instruction_of(frame).startswith(_ASKING):
-        return None
-    return _skipping_tests("".join(linecache.getlines(frame.f_code.co_filename))).get(number)
+def is_branching() -> bool:
+    return instruction_of(_asking_frame()[0]).startswith(_ASKING)
 
 
-@functools.lru_cache(4)
-def _skipping_tests(source: str) -> dict[int, tuple[int, bool]]:
-    found: dict[int, tuple[int, bool]] = {}
-    with contextlib.suppress(SyntaxError):
-        for loop in (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.For)):
-            for test, goes_on in _guards(loop.body):
-                if len(answers := _answers(test, goes_on)) == 1 and None not in answers:
-                    lines = range(test.lineno, (test.end_lineno or test.lineno) + 1)
-                    found |= dict.fromkeys(lines, (loop.lineno, bool(answers.pop())))
-    return found
+def skipping_answer() -> bool | None:
+    """If the user's current question may skip the rest of a loop's body: the answer that goes on."""
+    frame, number = _asking_frame()
+    guards = (guard for loop in _statements(frame, ast.For) for guard in _guards(loop.body))
+    answers = (_only_answer(test, goes_on, number) for test, goes_on in guards)
+    return next((answer for answer in answers if answer is not None), None)
 
 
 def _guards(body: list[ast.stmt]) -> Iterator[tuple[ast.expr, bool]]:
@@ -75,7 +80,8 @@ def _guards(body: list[ast.stmt]) -> Iterator[tuple[ast.expr, bool]]:
             case ast.If(test, [ast.Continue()], []):
                 yield test, False
             case ast.If(test, inner, [] | [ast.Continue() | ast.Pass()]) if statement is body[-1]:
-                yield test, True
+                if inner[0].lineno != test.end_lineno:  # Questions are told apart by their lines.
+                    yield test, True
                 yield from _guards(inner)
 
 
@@ -92,22 +98,10 @@ def _answers(test: ast.expr, wanted: bool) -> set[bool | None]:
     return {None if asks_more or (is_chain and not wanted) else wanted}
 
 
-def emptiness_test(condition: sympy.Basic) -> tuple[bool, list[sympy.Expr]] | None:
-    """If it may ask whether a length is positive: its answer if that is so, and what that length may be."""
-    if not condition.is_Relational:
-        return None
-    gap = sympy.expand(condition.lhs - condition.rhs)
-    if condition.rel_op in ("==", "!="):
-        return condition.rel_op == "!=", [gap, -gap]
-    # The condition is now that this is not negative.
-    gap = (-gap if "<" in condition.rel_op else gap) - int("=" not in condition.rel_op)
-    constant = gap.as_coeff_Add()[0]
-    return (False, [-gap]) if constant == 0 else (True, [gap + 1]) if constant == -1 else None
-
-
-def is_a_length(candidates: Sequence[sympy.Expr], calls: Sequence[Call]) -> bool:
-    """Whether one of them is the length of a slice among the calls, or a multiple of that."""
-    spans = [call.arguments for call in calls if call.operator == "span"]
-    lengths = [each for span in spans for each in (span["stop"] - span["start"], span["integers"][1])]
-    ratios = (sympy.cancel(candidate / length) for candidate in candidates for length in lengths if length)
-    return any(ratio.is_positive and not free_unbacked_symbols(ratio) for ratio in ratios)
+def innermost_loop() -> SourceLine | None:
+    """The `for` around the user's current question."""
+    frame, number = _asking_frame()
+    found = None
+    for loop in _statements(frame, ast.For):
+        found = loop.lineno if loop.body[0].lineno <= number <= (loop.end_lineno or 0) else found
+    return user_line([(frame, found)]) if found else None

@@ -39,8 +39,8 @@ def _is_position(part: Any) -> bool:
 
 def _selected(x: torch.Tensor, parts: tuple[Any, ...]) -> tuple[torch.Tensor, tuple[Any, ...]]:
     """The tensor at the symbolic positions, which PyTorch would fix too, and the other parts."""
-    for dim, part in reversed(_positions(x, parts).items()):
-        x = x.select(dim, _number(part))
+    for taken, (dim, part) in enumerate(_positions(x, parts).items()):
+        x = x.select(dim - taken, _number(part))
     return x, tuple(part for part in parts if not _is_position(part))
 
 

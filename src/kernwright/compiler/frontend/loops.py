@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
@@ -18,9 +18,9 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from kernwright.compiler.frontend.branches import instruction_of, skipping_test
+from kernwright.compiler.frontend import branches, paths
 from kernwright.compiler.frontend.calls import Call, Value, current_line, symbolic
-from kernwright.compiler.frontend.tape import Tape
+from kernwright.compiler.frontend.tape import Again, Tape, unwrapped
 from kernwright.compiler.ir.varying import Unroll
 from kernwright.errors import SourceLine, Unsupported
 
@@ -34,13 +34,21 @@ class _Loop:
     trips: int | torch.SymInt
     line: SourceLine | None
     # The frame that takes its items, and where that stands. Those of a `zip` share it.
-    taker: tuple[int, int]
+    taker: tuple[FrameType, int]
     # Where a tensor gives the trips: their number, which is not negative, as a size.
     length: torch.SymInt | None
     iterations: list[list[Call]] = field(default_factory=list)
     # For an integer that iterations add up: the sum of the earlier ones. `opening` reads it.
     totals: dict[sympy.Symbol, sympy.Symbol] = field(default_factory=dict)
     opening: list[Call] = field(default_factory=list)
+    # Its path through the body: the answers to the tests that fork, and how many this iteration has had.
+    answers: list[bool] = field(default_factory=list)
+    asked: int = 0
+    # The tape's count of integers where an iteration starts.
+    integers_made: int = 0
+    # Python's symbolic integers at the latest test, and whether any grows after that.
+    at_test: dict[str, str] = field(default_factory=dict)
+    adds_after_test: bool = False
 
     def differs(self) -> Unroll:
         reason = "its iterations differ in more than the tensors that one hands to the next"
@@ -56,17 +64,32 @@ class Loops:
         self.origins: dict[Value, tuple[_Loop, int, Value]] = {}
         self.lines_unrolled: set[SourceLine | None] = set()
         self.has_users_loop = self.has_items = False
-        tape.on_test = self.skips
+        tape.on_test = self.answer
 
-    def skips(self, test: sympy.Basic | torch.Tensor) -> bool | None:
-        """If the test may skip the rest of the current iteration, the answer with which that goes on."""
-        if not self.open or not (line := self.open[-1].line) or not (found := skipping_test()):
+    def answer(self, test: sympy.Basic | torch.Tensor) -> bool | None:
+        """To a test of a tensor's values, on the current path through the loop around it."""
+        if current_line() is None or not branches.is_branching() or branches.required_answer() is not None:
             return None
-        if (line.file, line.number) != (getattr(current_line(), "file", None), found[0]):
+        if isinstance(test, torch.Tensor) and getattr(unwrapped(test), "constant", None) is not None:
             return None
+        around, known = branches.innermost_loop(), self.tape.approach.branching
+        is_own = bool(self.open) and self.open[-1].line == around
+        if around and not is_own and around not in known:
+            known.add(around)
+            self.tape.ask_for_stand_ins(None)
+            raise Again
+        if not self.open:
+            return None
+        loop = self.open[-1]
+        if not is_own or (answer := branches.skipping_answer()) is None:
+            if loop.asked == paths.MOST_PATHS:
+                raise paths.too_many_paths(loop.line)
+            loop.answers += [True] * (loop.asked == len(loop.answers))
+            answer, loop.asked = loop.answers[loop.asked], loop.asked + 1
         given = self.tape.value_of(test.reshape(()).bool()) if isinstance(test, torch.Tensor) else test
-        self.tape.note("only_if", test=given, answer=found[1])
-        return found[1]
+        self.tape.note("only_if", test=given, answer=answer)
+        loop.at_test = _symbolic_integers(loop.taker[0])
+        return answer
 
     def keeps(self, trips: int | torch.SymInt) -> bool:
         size = sympy.sympify(symbolic(trips))
@@ -74,14 +97,15 @@ class Loops:
             return False
         if self.tape.varies(size):
             return self.tape.is_data(size)
-        return bool(size >= SHORTEST_KEPT) if size.is_Integer else bool(trips.node.hint >= 1)  # type: ignore[union-attr]
+        shortest = 1 if current_line() in self.tape.approach.branching else SHORTEST_KEPT
+        return bool(size >= shortest) if size.is_Integer else bool(trips.node.hint >= 1)  # type: ignore[union-attr]
 
     def count(self, trips: int | torch.SymInt, is_users: bool = True) -> Iterator[Any]:
         """In place of `range(trips)`."""
         frame = sys._getframe(1)
         while frame.f_code.co_name.startswith("_each") and frame.f_back:
             frame = frame.f_back
-        if instruction_of(frame) == "UNPACK_SEQUENCE":
+        if branches.instruction_of(frame) == "UNPACK_SEQUENCE":
             yield from range(int(trips))
             return
         if not self.keeps(trips):
@@ -98,36 +122,65 @@ class Loops:
             yield from self._kept(trips, frame, is_users)
 
     def _kept(self, trips: int | torch.SymInt, frame: FrameType, is_users: bool) -> Iterator[torch.SymInt]:
-        taker = id(frame), frame.f_lasti
+        taker, tape = (frame, frame.f_lasti), self.tape
         if self.open and self.open[-1].taker == taker:
             yield from self._beside(self.open[-1], trips)
             return
-        tape, start = self.tape, len(self.tape.calls)
-        length = tape.integer(least=0) if tape.varies(trips) else None
-        loop = _Loop(tape.integer(least=0), trips, current_line(), taker, length)
-        self.open.append(loop)
-        guards = len(tape.shapes.guards)
-        tape.counters.add(symbolic(loop.counter))
         self.has_users_loop |= is_users
-        made, known, numbers = tape.integers_made, tape.known, None
+        traced: dict[_Loop, list[Call]] = {}
+        pending: list[list[bool]] = [[]]
+        while pending:
+            length, given = tape.integer(least=0) if tape.varies(trips) else None, pending.pop()
+            loop = _Loop(tape.integer(least=0), trips, current_line(), taker, length, answers=[*given])
+            traced[loop] = yield from self._path(loop)
+            tape.calls.extend(traced[loop])
+            self.kept.append(loop)
+            pending += [[*loop.answers[:n], False] for n in range(len(given), len(loop.answers))]
+            if len(traced) + len(pending) > paths.MOST_PATHS:
+                raise paths.too_many_paths(loop.line)
+        if len(traced) > 1:
+            yield from self._each_path_again(traced)
+
+    def _path(self, loop: _Loop) -> Generator[torch.SymInt, None, list[Call]]:
+        tape, frame = self.tape, loop.taker[0]
+        numbers = before = _plain_numbers(frame.f_locals)
+        guards, loop.integers_made = len(tape.shapes.guards), tape.integers_made
+        tape.counters.add(symbolic(loop.counter))
         for _ in range(self.repeats):
-            tape.integers_made, tape.known = made, dict(known)
             numbers = _plain_numbers(frame.f_locals)
-            yield loop.counter
-            loop.iterations.append(tape.calls[start:])
-            del tape.calls[start:]
-        tape.known = known
-        if self.open.pop() is not loop:
-            raise Unroll(loop.line, "it is left early, or runs in turn with another")
-        if numbers != _plain_numbers(frame.f_locals):
+            loop.iterations.append((yield from self._iteration(loop)))
+        # A flag that is set under a test changes only once.
+        has_tests = any(call.operator == "only_if" for call in loop.iterations[0])
+        sets_flag = has_tests and any(before.get(name, value) != value for name, value in numbers.items())
+        if sets_flag or numbers != _plain_numbers(frame.f_locals):
             raise Unroll(loop.line, "it changes a Python number")
+        loop.adds_after_test = not loop.at_test.items() <= _symbolic_integers(frame).items()
         try:
-            tape.calls += self._folded(loop)
+            return self._folded(loop)
         except Unroll:
             if len(tape.shapes.guards) > guards:
                 tape.know_guards_from_the_start()
             raise
-        self.kept.append(loop)
+
+    def _iteration(self, loop: _Loop) -> Generator[torch.SymInt, None, list[Call]]:
+        tape, start, known = self.tape, len(self.tape.calls), self.tape.known
+        tape.integers_made, tape.known, loop.asked = loop.integers_made, dict(known), 0
+        self.open.append(loop)
+        yield loop.counter
+        if self.open.pop() is not loop:
+            raise Unroll(loop.line, "it is left early, or runs in turn with another")
+        calls, tape.calls[start:], tape.known = tape.calls[start:], [], known
+        return calls
+
+    def _each_path_again(self, traced: Mapping[_Loop, list[Call]]) -> Iterator[torch.SymInt]:
+        """Only to compare. Afterwards, Python's tensors stand for the values that they had before."""
+        tape, made, loops, repeated = self.tape, self.tape.integers_made, [*traced.values()], []
+        paths.require_own_rows(loops)
+        for loop in traced:
+            repeated.append((yield from self._iteration(loop)))
+        twins = paths.twins_of(loops, repeated, _is_same)
+        tape.values = {key: (tensor, twins.get(value, value)) for key, (tensor, value) in tape.values.items()}
+        tape.integers_made = made
 
     def why_unrolled(self, line: SourceLine | None) -> str:
         """In words, if a loop at this line was."""
@@ -139,8 +192,8 @@ class Loops:
     def _beside(self, loop: _Loop, trips: int | torch.SymInt) -> Iterator[torch.SymInt]:
         if trips != loop.trips:
             raise Unroll(loop.line, "it takes its items from sequences of different lengths")
-        while loop in self.open:
-            yield loop.counter
+        while self.open and self.open[-1].taker == loop.taker:
+            yield self.open[-1].counter
 
     def _unrolled(self, trips: int) -> Iterator[int]:
         """One that would be too long is refused after its first iteration."""
@@ -180,12 +233,13 @@ class Loops:
         for place, call in enumerate(loop.iterations[0]):
             body[place:place] = [call] * (call.operator == "require")
         first, following = ([pair[side] for pair in carried] for side in (0, 1))
+        added = [*loop.totals] * loop.adds_after_test
         head = {"counter": counter, "trips": symbolic(loop.trips), "length": symbolic(loop.length)}
         return [
             Call("begin", head | {"first": first}, (*carried.values(),), loop.line),
             *loop.opening,
             *body,
-            Call("end", {"counter": counter, "following": following}, (), loop.line),
+            Call("end", {"counter": counter, "following": following, "added": added}, (), loop.line),
         ]
 
     def _in_order(self, calls: Sequence[Call]) -> Call:
@@ -316,6 +370,10 @@ class Loops:
 
 def _plain_numbers(variables: Mapping[str, Any]) -> dict[str, str]:
     return {name: repr(value) for name, value in variables.items() if type(value) in (bool, int, float)}
+
+
+def _symbolic_integers(frame: FrameType) -> dict[str, str]:
+    return {name: str(value) for name, value in frame.f_locals.items() if isinstance(value, torch.SymInt)}
 
 
 def _form(value: Value | None) -> object:

@@ -34,7 +34,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from kernwright.compiler.frontend import complexes, lengths, recurrent
-from kernwright.compiler.frontend.branches import is_a_length
 from kernwright.compiler.frontend.calls import (
     Call,
     Guard,
@@ -55,7 +54,7 @@ from kernwright.compiler.frontend.stand_ins import (
     rows_of,
     standing_in,
 )
-from kernwright.compiler.frontend.tape import Again, Approach, Tape, unwrapped
+from kernwright.compiler.frontend.tape import Approach, Tape, unwrapped
 from kernwright.compiler.ir.build import convert
 from kernwright.compiler.ir.graph import MOST_GROUPS
 from kernwright.compiler.ir.varying import Unroll
@@ -318,7 +317,7 @@ class _PythonCalls(TorchFunctionMode):
             "tolist": partial(numbers_of, loops),
             "split": partial(pieces_of, loops),
             "tensor_split": partial(between_indices, loops),
-            "__bool__": lambda test: NotImplemented if (answer := loops.skips(test)) is None else answer,
+            "__bool__": lambda test: NotImplemented if (answer := loops.answer(test)) is None else answer,
         }
 
     def __torch_function__(
@@ -470,9 +469,6 @@ def record(
             "Give it an output_size.",
             line,
         )
-    if others := {line for line, each in recorder.told_positive if not is_a_length(each, recorder.calls)}:
-        approach.other_tests |= others
-        raise Again
     lines = shapes.guard_lines + [None] * len(shapes.guards)
     guards = [
         Guard(guard.expr, line, loops.why_unrolled(line))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import sympy
@@ -312,7 +312,7 @@ class Structure:
         yield from calls[next(place for place, each in enumerate(calls) if each is call) + 1 :]
         yield Call("return", {"values": [self.recording.returned, self.recording.written]}, (), None)
 
-    def end(self, call: Call, counter: sympy.Symbol, following: list[Value]) -> None:
+    def end(self, call: Call, counter: sympy.Symbol, following: list[Value], added: list[Any]) -> None:
         lowering, loop = self.lowering, self.open[-1]
 
         def output(value: Value) -> Node:
@@ -338,7 +338,7 @@ class Structure:
         # The name of the output that each value which is used after the loop then is.
         after = {value: state.name for state, value in zip(loop.state, following, strict=True)}
         inside = {value for value in lowering.nodes if value not in loop.outside and value.data is None}
-        stacks = {}
+        stacks, written = {}, loop.state
         uncounted = Unroll(loop.counter.line, "a tensor gives its length")
         for later in self._later(call):
             if later.operator == "stacked" and later.arguments["counter"] == counter:
@@ -349,6 +349,9 @@ class Structure:
                 if start:
                     outputs[name] = finished(self._concatenated(name, value, axis, backwards))
                     loop.first[name] = g.full(outputs[name].shape, 0, outputs[name].dtype)
+                    whole = outputs[name].inputs[0]
+                    assert loop.segments and isinstance(whole, Input)
+                    written, added = [*written, whole], [*added, loop.segments.length]
                 else:
                     outputs[name] = loops.stacked(name, output(value), loop.counter, axis, backwards)
                 continue
@@ -367,11 +370,15 @@ class Structure:
             own, [*outputs.values(), *(lowering.padding(lowering.node(value)) for value in loop.outside)]
         )
         body = Graph(lowering.problem, outputs, checks, (), self.sizes.equalities())
-        if loop.tests and (len(outputs) > len(loop.state) or loop.untested.intersection(following)):
+        if loop.tests and (
+            outputs.keys() - {s.name for s in written} or loop.untested.intersection(following)
+        ):
             raise _half_skipped(call.line)
         # An earlier test guards the indices of a later one.
         for test in reversed(loop.tests):
-            body = loops.guarded(body, lowering.padding(test), loop.state, loop.counter)
+            body = self._with_nothing_skipped(
+                loops.guarded(body, lowering.padding(test), written, loop.counter), test, added
+            )
         if loop.length is not None:
             is_real = lowering.padding(g.mask((), loop.length - 1 - loop.counter.index))
             body = loops.guarded(body, is_real, loop.state, loop.counter)
@@ -386,6 +393,14 @@ class Structure:
                 shape = lowering.shape(value)
                 lowering.nodes[value] = g.view(lowering.nodes[value], shape, places(shape))
         self.open.pop()
+
+    def _with_nothing_skipped(self, body: Graph, test: Node, added: Collection[Any]) -> Graph:
+        """Offsets count the `added` lengths of all iterations, so those of a skipped one must be 0."""
+        for length in map(self.index, added):
+            holds = g.apply("or", test, g.mask((), -length, length))
+            checks = map(self.lowering.padding, out_of_range(holds, self.line))
+            body = replace(body, checks=(*body.checks, *checks))
+        return body
 
     def _concatenated(self, name: str, value: Value, axis: int, backwards: bool) -> Node:
         """Each sequence's result lies where the sequence did, so the offsets must span their dim."""

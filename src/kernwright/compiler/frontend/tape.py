@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
-from kernwright.compiler.frontend.branches import emptiness_test, is_asserting
+from kernwright.compiler.frontend.branches import is_branching, required_answer
 from kernwright.compiler.frontend.calls import Call, Value, current_frames, current_line, is_users, symbolic
 from kernwright.compiler.frontend.guards import Shapes
 from kernwright.errors import SourceLine, Unsupported
@@ -45,8 +45,8 @@ class Approach:
     guards: dict[sympy.Basic, SourceLine | None] = field(default_factory=dict)
     # Whether the last trace kept, or tried to keep, a loop.
     met_loop: bool = False
-    # The lines whose tests look like those for an empty slice, and are not.
-    other_tests: set[SourceLine] = field(default_factory=set)
+    # The loops that branch on a tensor's values, and so are kept however short they are.
+    branching: set[SourceLine] = field(default_factory=set)
 
 
 class Again(BaseException):
@@ -69,8 +69,6 @@ class Tape:
         self.shapes.on_conversion = partial(self.ask_for_stand_ins, None)
         self.shapes.on_requirement = self.require
         self.shapes.on_question = self.answer
-        # The lengths that each line may have been told are positive.
-        self.told_positive: list[tuple[SourceLine, list[sympy.Expr]]] = []
         self.calls: list[Call] = []
         # Holding each tensor keeps its id from being reused.
         self.values: dict[int, tuple[torch.Tensor, Value]] = {}
@@ -81,7 +79,7 @@ class Tape:
         self.counters: set[sympy.Symbol] = set()
         # Those of such lengths that nothing has required yet.
         self.open_sizes: dict[sympy.Symbol, SourceLine | None] = {}
-        # Gives the answer with which an iteration goes on, if this test may skip the rest of it.
+        # Gives the answer on the current path through a loop, if there is one.
         self.on_test: Callable[[sympy.Basic], bool | None] = lambda test: None
 
     def integer(self, least: int | None = None) -> torch.SymInt:
@@ -114,15 +112,12 @@ class Tape:
             self.note("require", condition=condition)
 
     def answer(self, condition: sympy.Basic) -> bool | None:
-        if (line := current_line()) is None or not self.is_data(condition):
+        if current_line() is None or not self.is_data(condition) or not is_branching():
             return None
-        if is_asserting():
-            self.require(condition)
-            return True
-        if line in self.approach.other_tests or not (test := emptiness_test(condition)):
+        if (answer := required_answer()) is None:
             return self.on_test(condition)
-        self.told_positive.append((line, test[1]))
-        return test[0]
+        self.require(condition if answer else sympy.Not(condition))
+        return answer
 
     def tensor_of(self, value: Value) -> torch.Tensor:
         return next(tensor for tensor, own in self.values.values() if own is value)

@@ -102,6 +102,10 @@ def close(body: Graph, counter: Counter, first: Mapping[str, Node]) -> Closed:
     """The body's inputs with the names of its outputs are its state, and have their `first` values there."""
     body, first = forward_writes(settle_writes(body), counter, first)
     body = _with_split_matmuls(body)
+    unmasked = {
+        n: _unmasked(node, first.get(n), counter, body.problem.dims) for n, node in body.outputs.items()
+    }
+    body = replace(body, outputs=unmasked)
     state = {node.name: node for node in body.nodes if isinstance(node, Input) and node.name in body.outputs}
     variant = downstream(body.nodes, state.values(), counter)
     # An output that is only written, and by each iteration elsewhere, carries nothing from one to the next.
@@ -157,6 +161,20 @@ def close(body: Graph, counter: Counter, first: Mapping[str, Node]) -> Closed:
         at_once.done |= {node: outputs.pop(name) for name, node in handed.items()}
         outputs |= {name: _scattered(node, first.get(name), at_once) for name, node in later.items()}
     return Closed(outputs, tuple(checks))
+
+
+def _unmasked(node: Node, first: Node | None, counter: Counter, dims: Dims) -> Node:
+    """Where each element is written at most once, a skipped write may as well store the first constant."""
+    if not (isinstance(node, Scatter) and node.is_masked and isinstance(first, Fill)):
+        return node
+    state, values, mask, *_ = node.inputs
+    whole = replace(node, inputs=(state, values), is_masked=False)
+    if not isinstance(state, Input) or not _covers(whole, counter) or not is_apart(whole, counter, dims):
+        return node
+    if isinstance(values, Fill) and repr(values.value) == repr(first.value):
+        return whole
+    chosen = g.where(mask, values, replace(first, shape=values.shape))
+    return replace(whole, inputs=(state, g.cast(chosen, node.dtype)))
 
 
 def _with_split_matmuls(body: Graph) -> Graph:

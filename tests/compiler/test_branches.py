@@ -1,0 +1,301 @@
+"""Branches on a tensor's values in a loop: each path is masked, or the reference is refused."""
+
+import pytest
+import torch
+from compiling import ON_A_GPU, Traced
+
+from kernwright.errors import Unsupported
+from kernwright.problem.abi import Status
+
+pytestmark = pytest.mark.needs("g++")
+
+EXAMPLE = torch.randn(5, 6), torch.arange(1, 6)
+
+
+def skips_padding(x, n):
+    out = x.new_zeros(len(n))
+    for b in range(len(n)):
+        count = int((torch.arange(x.shape[1]) < n[b]).sum())
+        if count == 0:
+            continue
+        out[b] = x[b, :count].mean() / n[b]
+    return out
+
+
+def joins_what_is_not_empty(x, n):
+    flat, parts = x.flatten(), []
+    offsets = torch.cat([n[:1] * 0, n.cumsum(0), n[:1] * 0 + len(flat)])
+    for b in range(len(n) + 1):
+        start, end = int(offsets[b]), int(offsets[b + 1])
+        if end > start:
+            parts.append(flat[start:end].softmax(0))
+    return torch.cat(parts)
+
+
+def mean_or_zero(r, k):
+    if k == 0:
+        return r[0] * 0
+    return r[:k].mean()
+
+
+def three_ways(x, n):
+    out = x.new_empty(len(n))
+    for b in range(len(n)):
+        if n[b] > 2:
+            out[b] = x[b, : n[b]].mean()
+        elif int(n[b]) == 0:
+            out[b] = -1
+        else:
+            out[b] = x[b].max()
+        out[b] += 1
+    return out
+
+
+def conditional_expression(x, n):
+    out = x.new_empty(len(n))
+    for b, k in enumerate(n.tolist()):
+        out[b] = x[b, :k].sum() / k if k else x[b, 0] * 0
+    return out
+
+
+def two_tests_in_a_line(x, n):
+    for b in range(len(n)):
+        k = int(n[b])
+        if k > 0:
+            x[b, 0] = 1 if k > 3 else 2
+
+
+def a_state_for_each_branch(x, n):
+    h = x[0] * 0
+    g = x[0] * 0
+    for b in range(len(n)):
+        if int(n[b]) > 0:
+            h = h * 0.5 + x[b]
+        else:
+            g = g * 0.25 + x[b]
+    return h, g
+
+
+def skips_empty_parts(x, n):
+    out = x.new_zeros(len(n))
+    s = 0
+    f = x.flatten()
+    for b in range(len(n)):
+        k = int(n[b])
+        if k == 0:
+            continue
+        out[b] = f[s : s + k].mean()
+        s += k
+    return out
+
+
+def adds_before_it_skips(x, n):
+    out = x.new_zeros(len(n))
+    s = 0
+    f = x.flatten()
+    for b in range(len(n)):
+        k = int(n[b])
+        t = s
+        s += k
+        if k == 3:
+            continue
+        out[b] = f[t : t + k].sum()
+    return out
+
+
+def fixed_length(x, n):
+    out = x.new_zeros(3)
+    for b in range(3):
+        k = int(n[b])
+        if k == 0:
+            continue
+        out[b] = x[b, :k].mean()
+    return out
+
+
+def raises(x, n):
+    if int(n[0]) < 0:
+        raise ValueError("no")
+    return x[0, : n[0]].sum()
+
+
+def branches_in_a_function(x, n):
+    out = x.new_zeros(len(n))
+    for b in range(len(n)):
+        out[b] = mean_or_zero(x[b], int(n[b]))
+    return out
+
+
+def branches_for_each_element(x, n):
+    out = torch.zeros_like(x)
+    for b in range(len(n)):
+        for t in range(x.shape[1]):
+            if x[b, t] > 0:
+                out[b, t] = x[b, t] * n[b]
+            else:
+                out[b, t] = -1
+    return out
+
+
+def skips_then_branches(x, n):
+    out = x.new_zeros(len(n))
+    for b in range(len(n)):
+        if int(n[b]) == 1:
+            continue
+        if int(n[b]) > 2:
+            out[b] = x[b, 0]
+        else:
+            out[b] = 7
+    return out
+
+
+COVERED = [
+    skips_padding,
+    joins_what_is_not_empty,
+    three_ways,
+    conditional_expression,
+    two_tests_in_a_line,
+    a_state_for_each_branch,
+    skips_empty_parts,
+    adds_before_it_skips,
+    fixed_length,
+    raises,
+    branches_in_a_function,
+    branches_for_each_element,
+    skips_then_branches,
+]
+
+
+@pytest.mark.parametrize("form", ["cpu-tuned", ON_A_GPU])
+@pytest.mark.parametrize("function", COVERED)
+def test_every_path_gives_eagers_values(function, form):
+    kernel = Traced(function, EXAMPLE).kernel(form)
+    for lengths in ([0, 3, 0, 0, 6, 1, 2, 0], [4, 0, 2], [0, 0, 0]):
+        kernel.check(torch.randn(len(lengths), 6), torch.tensor(lengths))
+
+
+def skips_a_part(x, n):
+    out = x.new_zeros(len(n))
+    s = 0
+    f = x.flatten()
+    for b in range(len(n)):
+        k = int(n[b])
+        if k == 3:
+            continue
+        out[b] = f[s : s + k].sum()
+        s += k
+    return out
+
+
+def test_a_skipped_part_that_offsets_would_count_is_an_error():
+    kernel = Traced(skips_a_part, EXAMPLE).kernel("cpu-baseline")
+    kernel.check(EXAMPLE[0], torch.tensor([1, 2, 0, 4, 5]))
+    assert kernel.run(*EXAMPLE)[0] == Status.BAD_INDEX
+
+
+def reads_the_other_branchs_variable(x, n):
+    out = x.new_zeros(len(n))
+    last = x.new_zeros(())
+    for b in range(len(n)):
+        if int(n[b]) == 0:
+            out[b] = last
+        else:
+            last = x[b].sum()
+            out[b] = last
+    return out
+
+
+def sets_a_flag(x, n):
+    out = x.new_zeros(len(n))
+    seen = False
+    for b in range(len(n)):
+        if int(n[b]) > 0:
+            out[b] = 2.0 if seen else 1.0
+        else:
+            seen = True
+    return out
+
+
+def reads_the_row_before(x, n):
+    out = x.new_zeros(len(n) + 1)
+    for b in range(len(n)):
+        if int(n[b]) > 0:
+            out[b + 1] = x[b, 0]
+        else:
+            out[b + 1] = out[b]
+    return out
+
+
+def changes_what_it_tests(x, n):
+    for b in range(len(n)):
+        if int(n[b]) > 0:
+            n[b] = 0
+        else:
+            n[b] = 5
+
+
+def shares_a_state(x, n):
+    h = x[0] * 0
+    for b in range(len(n)):
+        h = h * 0.5 + x[b] if int(n[b]) > 0 else h * 0
+    return h
+
+
+def counts_down(x, n):
+    out = x.new_zeros(len(n))
+    for b in range(len(n)):
+        k = int(n[b])
+        while k > 0:
+            out[b] += 1
+            k -= 1
+    return out
+
+
+def collects(x, n):
+    out = []
+    for b in range(len(n)):
+        if int(n[b]) > 0:
+            out.append(x[b])
+        else:
+            out.append(-x[b])
+    return torch.stack(out)
+
+
+def remembers_a_test(x, n):
+    out = x.new_zeros(len(n))
+    any_ = False
+    for b in range(len(n)):
+        if int(n[b]) < 9:
+            continue
+        out[b] = 1
+        any_ = True
+    return out + any_
+
+
+def leaves(x, n):
+    out = x.new_zeros(len(n))
+    for b in range(len(n)):
+        if int(n[b]) == 0:
+            break
+        out[b] = x[b, 0]
+    return out
+
+
+REFUSED = [
+    reads_the_other_branchs_variable,
+    sets_a_flag,
+    reads_the_row_before,
+    changes_what_it_tests,
+    shares_a_state,
+    counts_down,
+    collects,
+    remembers_a_test,
+    leaves,
+]
+
+
+@pytest.mark.parametrize("function", REFUSED)
+def test_paths_that_depend_on_each_other_are_refused_at_their_line(function):
+    with pytest.raises(Unsupported, match="A tensor's values") as refusal:
+        Traced(function, EXAMPLE).kernel("cpu-baseline")
+    assert refusal.value.line.text.startswith(("if ", "for "))
