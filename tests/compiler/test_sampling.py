@@ -190,3 +190,35 @@ def test_complex_numbers_searches_counts_and_draws(form):
     kernel = Traced(others, arguments(6, 8, [0, 3, 3, 9], 300)).kernel(form)
     kernel.check(*arguments(6, 8, [0, 3, 3, 9], 300))
     kernel.check(*arguments(11, 38, [0, 1, 20], 5))
+
+
+def test_integers_and_draws_in_place_have_their_distributions():
+    def draws(x):
+        filled = torch.empty_like(x).uniform_(-1, 3), torch.empty_like(x).normal_(2, 0.5)
+        return torch.randint(-2, 3, x.shape), torch.randint(2**40, size=x.shape), *filled
+
+    small, large, uniform, normal = kernwright.compile(draws, [torch.ones(9)], budget=0)(torch.ones(40_000))
+    assert ((small + 2).bincount() / 40_000).tolist() == pytest.approx([0.2] * 5, abs=0.01)
+    moments = large.double().mean() / 2**40, uniform.min(), uniform.max(), normal.mean(), normal.std()
+    assert moments == pytest.approx((0.5, -1, 3, 2, 0.5), abs=0.01)
+
+
+def test_multinomial_refuses_the_weights_that_eager_does():
+    fast = kernwright.compile(lambda weights: weights.multinomial(1), [torch.rand(3, 5)], budget=0)
+    for row in ([0.0, 0.0], [1, math.nan], [1.0, -1], [1, math.inf]):
+        with pytest.raises(kernwright.Error, match="multinomial has weights"):
+            fast(torch.tensor([[1.0, 2.0], row]))
+
+
+def test_the_edges_of_bags_histograms_and_diagonals():
+    def edges(x, ids, offsets, same):
+        bags = [F.embedding_bag(ids, x, offsets, mode="max", padding_idx=skipped) for skipped in (None, 0)]
+        rows = [F.embedding_bag(ids.view(-1, 2), x, mode="max", padding_idx=skipped) for skipped in (None, 0)]
+        return bags, rows, same.histc(10), x.clone().fill_diagonal_(0, wrap=True), torch.tensor(len(x))
+
+    x, ids, same = torch.randn(9, 3), torch.tensor([1, 2, 2, 1, 0, 1, 3, 1]), torch.full([4], 1e9)
+    x[1, 0] = math.nan
+    kernel = Traced(edges, (x, ids, torch.tensor([0, 2, 4, 4, 5, 6]), same)).kernel("cpu-baseline")
+    kernel.check(x, ids, torch.tensor([0, 2, 4, 4, 7]), same)
+    for offsets, counted in (([1, 2], same), ([0, 9], same), ([0, 5, 2], same), ([0], x[1])):
+        assert kernel.run(x, ids, torch.tensor(offsets), counted)[0] == Status.BAD_VALUE

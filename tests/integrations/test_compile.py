@@ -218,3 +218,38 @@ def test_it_follows_the_current_stream_and_can_be_captured():
     x.uniform_(3, 4)
     graph.replay()
     assert_close(result, centred(x))
+
+
+def test_a_loop_over_a_tensors_rows_keeps_its_length_free():
+    def decayed(xs):
+        h = torch.zeros_like(xs[0])
+        for x in xs:
+            h = 0.5 * h + x
+        return h
+
+    fast = kernwright.compile(decayed, [torch.randn(40, 3)], budget=0)
+    for xs in (torch.randn(41, 3), torch.randn(2, 5)):
+        torch.testing.assert_close(fast(xs), decayed(xs))
+    assert len(fast.sources) == 1
+
+
+def test_an_optimizer_step_over_lists_passes_the_check():
+    def step(weights, means, gradients):
+        torch._foreach_lerp_(means, gradients, 0.1)
+        torch._foreach_add_(weights, means, alpha=-0.01)
+
+    ours = [[torch.randn(3, 4), torch.randn(5)] for _ in range(3)]
+    fast, eagers = kernwright.compile(step, ours, budget=0), [[t.clone() for t in each] for each in ours]
+    fast(*ours), step(*eagers)
+    torch.testing.assert_close(ours, eagers)
+
+
+def test_a_mask_may_choose_no_rows():
+    def merged(embeddings, ids, images):
+        return embeddings.index_put_((ids == 9,), images)
+
+    fast = kernwright.compile(
+        merged, [torch.randn(4, 3), torch.tensor([1, 9, 9, 4]), torch.randn(2, 3)], budget=0
+    )
+    embeddings = torch.randn(4, 3)
+    assert torch.equal(fast(embeddings.clone(), torch.arange(4), torch.randn(0, 3)), embeddings)

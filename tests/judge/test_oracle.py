@@ -163,6 +163,20 @@ def test_draws_outside_the_references_domain_are_skipped(desk, device):
     assert first_fault(problem, lambda p, y: -(y * p.log() + (1 - y) * (1 - p).log()).mean(), device) is None
 
 
+def test_an_update_of_a_list_is_judged_as_that_of_each_tensor():
+    x, y = torch.randn(2, 1000)
+    wanted, oracle = x.double().lerp(y.double(), 0.1), Oracle()
+    with oracle:
+        torch._foreach_lerp_([x], [y], 0.1)
+    assert torch.equal(oracle.best(x), wanted)
+
+
+def test_a_failed_assertion_never_reaches_a_gpu():
+    require_defined("_assert_async", (torch.tensor(True), "never"), {})
+    with pytest.raises(Undefined, match="too small"):
+        require_defined("_assert_async", (torch.tensor(False), "too small"), {})
+
+
 def test_a_reference_that_always_raises_is_bad_input_with_its_line(desk):
     problem = desk.problem(
         "def reference(x):\n    torch._assert_async((x > 1e9).all())\n    return x + 1", "N=9"

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from kernwright.judge import narrow, operators
+from kernwright.problem.running.lists import FOR_EACH, for_each
 
 _SEQUENCES, _NUMBERS = (list, tuple), (int, float)
 
@@ -133,6 +134,11 @@ class Mode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         call = Call(func, args, kwargs or {})
+        if call.name.startswith(FOR_EACH):
+            with self:
+                results = for_each(func.overloadpacket.__name__.removeprefix(FOR_EACH), *args, **call.kwargs)
+            if results is not NotImplemented:
+                return list(results) if func._schema.returns else None
         if call.only_views or not any(
             isinstance(each, Tensor) and narrow.is_fp8(each.dtype) for each in args
         ):

@@ -220,6 +220,8 @@ def require_defined(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> N
         valid = (index == least) | (index >= 0) if name in _LOSSES else index >= least
         if not (valid & (index.long() < bound)).all():
             raise Undefined(f"{name} gets an index outside [0, {bound})")
+    if name == "_assert_async" and not args[0]:
+        raise Undefined(args[1] if len(args) > 1 else "an assertion fails")
     if name == "binary_cross_entropy" and not all(((t >= 0) & (t <= 1)).all() for t in args[:2]):
         raise Undefined(f"{name} gets a value outside [0, 1]")
     if name == "searchsorted" and (sorter := kwargs.get("sorter")) is not None:

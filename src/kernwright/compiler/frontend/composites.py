@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
+
+from kernwright.problem.running.lists import FOR_EACH, for_each
 
 _REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
 _SEGMENT_REDUCTIONS = {
@@ -69,16 +71,28 @@ def _bilinear(
     return result if bias is None else result + bias
 
 
+def _without_later_nans(rows: torch.Tensor, is_first: torch.Tensor) -> torch.Tensor:
+    """A bag's maximum starts as its first row, and only a greater value replaces it."""
+    return torch.where(rows.isnan() & ~is_first.unsqueeze(-1), -math.inf, rows)
+
+
 def _bags(input: torch.Tensor, rows: torch.Tensor, count: int, options: dict[str, Any]) -> torch.Tensor:
     """Those that start at `offsets`. The table has `count` rows."""
     offsets, padding = options["offsets"], options["padding_idx"]
     bags = offsets.shape[0] - int(options["include_last_offset"])
     places = torch.arange(input.shape[0], device=input.device)
+    is_misplaced = (offsets[0] != 0) | (offsets[-1] > input.shape[0]) | (offsets.cummax(0)[0] != offsets)
+    if options["include_last_offset"]:
+        is_misplaced = is_misplaced | (offsets[-1] != input.shape[0])
+    _refuse(is_misplaced, "embedding_bag has offsets that do not divide its input in order")
     # One more bag takes what is in none.
     bag = torch.searchsorted(offsets[1:] if options["include_last_offset"] else offsets, places, right=True)
     bag = bag if options["include_last_offset"] else bag - 1
     bag = bag if padding is None else torch.where(input == padding % count, bags, bag)
     reduce, wide = _BAG_REDUCTIONS[options["mode"]], rows.to(torch.promote_types(rows.dtype, torch.float32))
+    if reduce == "amax":
+        first = places.new_full([bags + 1], input.shape[0]).scatter_reduce(0, bag, places, "amin")
+        wide = _without_later_nans(wide, first[bag] == places)
     result = wide.new_zeros(bags + 1, rows.shape[1])
     result = result.scatter_reduce(
         0, bag.unsqueeze(1).expand_as(wide), wide, reduce, include_self=reduce == "sum"
@@ -97,9 +111,11 @@ def _embedding_bag(input: torch.Tensor, weight: torch.Tensor, *others: Any, **op
         return _bags(input, rows, weight.shape[0], options)
     mode, padding = options["mode"], options["padding_idx"]
     if padding is None:
-        return _REDUCTIONS[mode](rows, 1)
+        is_first = torch.arange(input.shape[1], device=input.device) == 0
+        return _REDUCTIONS[mode](_without_later_nans(rows, is_first) if mode == "max" else rows, 1)
     kept = (input != padding % weight.shape[0]).unsqueeze(-1)
     if mode == "max":
+        rows = _without_later_nans(rows, kept.squeeze(-1).cumsum(1) == 1)
         return torch.where(kept.any(1), torch.where(kept, rows, -math.inf).amax(1), 0)
     total = torch.where(kept, rows, 0).sum(1)
     return total / kept.sum(1).clamp(min=1) if mode == "mean" else total
@@ -152,9 +168,11 @@ def _bincount(input: torch.Tensor, weights: torch.Tensor | None = None, minlengt
 def _histc(input: torch.Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
     x = input.flatten().to(torch.promote_types(input.dtype, torch.float32))
     low, high = (x.amin(), x.amax()) if min == max else (x.new_full((), min), x.new_full((), max))
-    low, high = torch.where(low == high, low - 1, low), torch.where(low == high, high + 1, high)
+    if min == max:
+        _refuse(~(low.isfinite() & high.isfinite()), "histc has a range that is not finite")
     is_inside = (x >= low) & (x <= high)
-    place = torch.where(is_inside, (x - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
+    share = torch.where(low == high, bins // 2, (x - low) * bins / (high - low))
+    place = torch.where(is_inside, share, 0).long().clamp(max=bins - 1)
     return place.new_zeros(bins, dtype=torch.int32).index_add(0, place, is_inside.int()).to(input.dtype)
 
 
@@ -228,9 +246,10 @@ def _segment_reduce(
 
 
 def _fill_diagonal(tensor: torch.Tensor, fill_value: Any, wrap: bool = False) -> Any:
-    if wrap or tensor.dim() != 2:
+    if tensor.dim() != 2:
         return NotImplemented
     rows, columns = (torch.arange(size, device=tensor.device) for size in tensor.shape)
+    rows = rows % (tensor.shape[1] + 1) if wrap else rows
     return tensor.masked_fill_(rows.unsqueeze(1) == columns, fill_value)
 
 
@@ -238,6 +257,13 @@ def _quantile(input: torch.Tensor, q: torch.Tensor | float, *_: Any, **__: Any) 
     if isinstance(q, torch.Tensor):
         _refuse(~((q >= 0) & (q <= 1)), "a quantile is outside [0, 1]")
     return NotImplemented
+
+
+def _tensor(data: Any, *, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Any:
+    """Of a size, which PyTorch would fix."""
+    if not isinstance(data, torch.SymInt):
+        return NotImplemented
+    return torch.full((), cast(int, data), dtype=dtype or torch.int64, device=device)
 
 
 def assign(tensor: torch.Tensor, where: Any, value: Any) -> Any:
@@ -249,30 +275,6 @@ def assign(tensor: torch.Tensor, where: Any, value: Any) -> Any:
         return NotImplemented
     tensor[where].copy_(value)
     return None
-
-
-def _for_each(name: str, *lists: Any, **options: Any) -> Any:
-    """The operator of that name on each tensor of the lists, with its own scalar where those are a list."""
-    base = name.rstrip("_")
-    if base in ("addcmul", "addcdiv") and len(lists) == 4:
-        *tensors, value = lists
-        is_several = isinstance(value, torch.Tensor) and value.dim() == 1
-        return _for_each(name, *tensors, value=value.unbind() if is_several else value)
-    name = name.replace("maximum", "clamp_min").replace("minimum", "clamp_max")
-    options = {"value" if key == "scalars" else key: value for key, value in options.items()}
-    function = torch.linalg.vector_norm if name == "norm" else getattr(torch, name, None)
-    function = getattr(torch.Tensor, name, None) if name.endswith("_") else function
-    lengths = {len(each) for each in (*lists, *options.values()) if isinstance(each, list | tuple)}
-    if function is None or len(lengths) != 1:
-        return NotImplemented
-
-    def own(given: Any, number: int) -> Any:
-        return given[number] if isinstance(given, list | tuple) else given
-
-    return tuple(
-        function(*(own(each, n) for each in lists), **{key: own(each, n) for key, each in options.items()})
-        for n in range(lengths.pop())
-    )
 
 
 # By the function's name. One that gives NotImplemented leaves the call to PyTorch.
@@ -290,11 +292,13 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "histc": _histc,
     "histogram": _histogram,
     "fill_diagonal_": _fill_diagonal,
+    "tensor": _tensor,
+    "_is_all_true": torch.all,
     **dict.fromkeys(["quantile", "nanquantile"], _quantile),
     **{
-        name: partial(_for_each, name.removeprefix("_foreach_"))
+        name: partial(for_each, name.removeprefix(FOR_EACH))
         for name in dir(torch)
-        if name.startswith("_foreach_")
+        if name.startswith(FOR_EACH)
     },
 }
 

@@ -122,6 +122,8 @@ def _set(tape: Tape, x: torch.Tensor, where: Any, values: Any) -> Any:
     if values.dim() == len(rest) + 1 and not tape.varies(rows := values.shape[0]):
         # One row is broadcast.
         tape.require((tape.count(mask) == rows) | (rows == 1))
+        if symbolic(rows) == 0:
+            values = values.new_zeros(rows := 1, *values.shape[1:])
         places = (mask.flatten().cumsum(0) - 1).clamp(min=0).clamp(max=rows - 1)
         values = values.index_select(0, places).view(*mask.shape, *values.shape[1:])
     elif values.dim() > len(rest):
@@ -130,6 +132,12 @@ def _set(tape: Tape, x: torch.Tensor, where: Any, values: Any) -> Any:
         values = tape.made("chosen", {"value": tape.value_of(values)}, shape, values.dtype).view(x.shape)
     x.copy_(torch.where(mask.reshape(*mask.shape, *[1] * len(rest)), values.to(x.dtype), x))
     return None
+
+
+def _index_put(tape: Tape, x: torch.Tensor, indices: Any, values: Any, accumulate: bool = False) -> Any:
+    if accumulate or not any(map(_is_mask, indices)):
+        return NotImplemented
+    return NotImplemented if _set(tape, x, tuple(indices), values) is NotImplemented else x
 
 
 def _masked_select(tape: Tape, input: torch.Tensor, mask: torch.Tensor) -> Any:
@@ -181,6 +189,7 @@ def composites(tape: Tape) -> dict[str, Callable[..., Any]]:
         "__getitem__": _get,
         "__setitem__": _set,
         **dict.fromkeys(["nonzero", "argwhere"], _nonzero),
+        "index_put_": _index_put,
         "masked_select": _masked_select,
         "where": _where,
         "narrow": _narrow,

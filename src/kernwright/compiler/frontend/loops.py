@@ -109,6 +109,12 @@ class Loops:
             yield from range(int(trips))
             return
         if not self.keeps(trips):
+            if self.tape.is_data(trips) and (reason := self.unrolled.get(current_line())):
+                raise Unsupported(
+                    f"A tensor's values give this loop's length, but it has to be unrolled, since {reason}.",
+                    "Let every iteration do the same, and start from tensors, as in acc = x.new_zeros(()).",
+                    current_line(),
+                )
             self.lines_unrolled.add(current_line())
             yield from self._unrolled(int(trips))
         elif (

@@ -274,7 +274,7 @@ class _Recorder(Tape, TorchDispatchMode):
         if any(torch.Tag.nondeterministic_seeded in call.tags for call in calls):
             return Unsupported(
                 f"The operator {name} is random, and does not draw from a seed that a kernel has.",
-                "Draw with rand, randn, bernoulli, dropout or multinomial of one sample, and no generator.",
+                "Draw with rand, randn, randint, bernoulli, dropout or one multinomial, and no generator.",
                 current_line(),
             )
         return Unsupported(

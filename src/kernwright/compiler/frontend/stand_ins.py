@@ -12,6 +12,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ from kernwright.problem.running import flex
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 _KEYWORDS: dict[Any, set[str]] = {zip: {"strict"}, enumerate: {"start"}}
+# They hand on the user's calls.
+_INTEGRATIONS = str(Path(__file__).parents[2] / "integrations")
 _PASSING = ("__iter__", "_to_scan", "__torch_function__")
 
 
@@ -84,9 +87,8 @@ def _is_called_by_user() -> bool:
     """Perhaps through iteration, `scan` or a mode."""
     for frame, _ in current_frames():
         code = frame.f_code
-        if is_users(frame) or (
-            code.co_filename not in (__file__, flex.__file__) and code.co_name not in _PASSING
-        ):
+        is_ours = code.co_filename in (__file__, flex.__file__) or code.co_filename.startswith(_INTEGRATIONS)
+        if is_users(frame) or not (is_ours or code.co_name in _PASSING):
             return is_users(frame)
     return False
 

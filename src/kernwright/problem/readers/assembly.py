@@ -73,6 +73,8 @@ def with_outputs(
     ]
     if not positions and all(access == "in" for access in seen.access.values()):
         remedy = "Return the result, or write it with `out.copy_(...)`: `out = ...` only rebinds the name."
+        if any(0 in tensor.shape_at(seen.dims) for tensor in tensors if tensor.shape):
+            remedy = "If an empty tensor leaves it nothing to do, skip this call."
         raise BadInput("The reference returns no tensor and writes none.", remedy, line)
     returned = []
     for count, position in enumerate(positions):

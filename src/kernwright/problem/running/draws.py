@@ -50,6 +50,20 @@ class PhiloxDraws(torch.overrides.TorchFunctionMode):
     def draw_randn_like(self, input: torch.Tensor, dtype: Any = None, **_: Any) -> torch.Tensor:
         return self.draw_randn(input.shape, dtype=dtype or input.dtype)
 
+    def draw_uniform_(self, input: torch.Tensor, low: float = 0, high: float = 1, **ends: float) -> Any:
+        low, high = ends.get("from", low), ends.get("to", high)
+        return input.copy_(self.draw_rand_like(input) * (high - low) + low)
+
+    def draw_normal_(self, input: torch.Tensor, mean: float = 0, std: float = 1) -> torch.Tensor:
+        return input.copy_(self.draw_randn(input.shape, dtype=torch.float32) * std + mean)
+
+    def draw_randint(self, *given: Any, dtype: Any = None, **named: Any) -> torch.Tensor:
+        *ends, shape = *given, *(named[key] for key in ("low", "high", "size") if key in named)
+        low, high = [0, *ends][-2:]
+        places = torch.arange(math.prod(shape), device=self.seed.device).view(tuple(shape))
+        first, second = (philox(places + self.taken(shape)[1], self.seed) for _ in range(2))
+        return ((first << 31 | second >> 1) % (high - low) + low).to(dtype or torch.int64)
+
     def draw_exponential_(self, input: torch.Tensor, lambd: float = 1.0) -> torch.Tensor:
         waits = -torch.log1p(-uniform(input.shape, *self.taken(input.shape))).clamp(max=-(2.0**-24))
         return input.copy_(waits / lambd)
@@ -70,7 +84,12 @@ class PhiloxDraws(torch.overrides.TorchFunctionMode):
         return input.copy_(result) if inplace else result
 
     def draw_multinomial(self, input: torch.Tensor, num_samples: int, replacement: bool = False) -> Any:
-        return multinomial(input, *self.taken(input.shape)) if num_samples == 1 else NotImplemented
+        if num_samples != 1:
+            return NotImplemented
+        least, most = input.amin(-1), input.amax(-1)
+        is_valid = ((least >= 0) & (most > 0) & (most < math.inf)).all()
+        torch._assert_async(is_valid, "multinomial has weights that are negative, not finite or all zero")
+        return multinomial(input, *self.taken(input.shape))
 
 
 FUNCTIONS = (philox, uniform, dropout, multinomial, PhiloxDraws)
