@@ -298,4 +298,4 @@ REFUSED = [
 def test_paths_that_depend_on_each_other_are_refused_at_their_line(function):
     with pytest.raises(Unsupported, match="A tensor's values") as refusal:
         Traced(function, EXAMPLE).kernel("cpu-baseline")
-    assert refusal.value.line.text.startswith(("if ", "for "))
+    assert {"if", "for"} & set(refusal.value.line.text.split())

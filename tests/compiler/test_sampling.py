@@ -201,6 +201,8 @@ def test_integers_and_draws_in_place_have_their_distributions():
     assert ((small + 2).bincount() / 40_000).tolist() == pytest.approx([0.2] * 5, abs=0.01)
     moments = large.double().mean() / 2**40, uniform.min(), uniform.max(), normal.mean(), normal.std()
     assert moments == pytest.approx((0.5, -1, 3, 2, 0.5), abs=0.01)
+    with pytest.raises(kernwright.Error, match="less than"):
+        kernwright.compile(lambda x: torch.randint(3, 1, x.shape), [torch.ones(9)], budget=0)
 
 
 def test_multinomial_refuses_the_weights_that_eager_does():

@@ -60,6 +60,7 @@ class PhiloxDraws(torch.overrides.TorchFunctionMode):
     def draw_randint(self, *given: Any, dtype: Any = None, **named: Any) -> torch.Tensor:
         *ends, shape = *given, *(named[key] for key in ("low", "high", "size") if key in named)
         low, high = [0, *ends][-2:]
+        torch._check(low < high, lambda: "randint needs low to be less than high")
         places = torch.arange(math.prod(shape), device=self.seed.device).view(tuple(shape))
         first, second = (philox(places + self.taken(shape)[1], self.seed) for _ in range(2))
         return ((first << 31 | second >> 1) % (high - low) + low).to(dtype or torch.int64)
