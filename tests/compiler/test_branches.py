@@ -58,6 +58,12 @@ def conditional_expression(x, n):
     return out
 
 
+def chooses_a_number(x, n):
+    for b in range(len(n)):
+        weight = 2.0 if n[b] == 0 else 0.5
+        x[b] *= weight
+
+
 def two_tests_in_a_line(x, n):
     for b in range(len(n)):
         k = int(n[b])
@@ -154,6 +160,7 @@ COVERED = [
     joins_what_is_not_empty,
     three_ways,
     conditional_expression,
+    chooses_a_number,
     two_tests_in_a_line,
     a_state_for_each_branch,
     skips_empty_parts,
@@ -272,6 +279,21 @@ def remembers_a_test(x, n):
     return out + any_
 
 
+def keeps_an_earlier_iterations_choice(x, n):
+    out, doubled = x * 0, x * 2
+    for b in range(len(n)):
+        if n[b] == 1:
+            chosen = doubled
+        elif n[b] == 2:
+            chosen = x
+        out[b] = chosen[b]
+    return out
+
+
+def asks_if_any_was_chosen(x, n):
+    return x if [1 for b in range(40) if x[b % 5, 0] > 0] else -x
+
+
 def leaves(x, n):
     out = x.new_zeros(len(n))
     for b in range(len(n)):
@@ -290,6 +312,8 @@ REFUSED = [
     counts_down,
     collects,
     remembers_a_test,
+    keeps_an_earlier_iterations_choice,
+    asks_if_any_was_chosen,
     leaves,
 ]
 
@@ -299,3 +323,49 @@ def test_paths_that_depend_on_each_other_are_refused_at_their_line(function):
     with pytest.raises(Unsupported, match="A tensor's values") as refusal:
         Traced(function, EXAMPLE).kernel("cpu-baseline")
     assert {"if", "for"} & set(refusal.value.line.text.split())
+
+
+# Each has a start, a change in the loop, and a use after it.
+STATES = {
+    "attribute": ("s = types.SimpleNamespace(v=0)", "s.v = 1", "s.v"),
+    "slot": ("s = Box(0)", "s.v = 1", "s.v"),
+    "element": ("s = {'v': [0]}", "s['v'][0] = 1", "s['v'][0]"),
+    "set": ("s = set()", "s.add(1)", "len(s)"),
+    "array": ("s = numpy.zeros(1)", "s[0] = 1", "float(s[0])"),
+    "string": ("s = 'a'", "s = 'b'", "(s == 'b')"),
+    "none": ("s = None", "s = x[i]", "(s is None)"),
+    "helpers_global": ("remember(0)", "remember(1)", "kept"),
+    "other_tensor": ("s, y = x, x * 2", "s = y", "s"),
+    "constant": ("s = x[0, 0]", "s = torch.tensor(1.0)", "s"),
+    "view": ("s = x[0]", "s = out[0]", "s"),
+    "dim": ("s = x.shape[0]", "s = x.shape[1]", "s"),
+    "position": ("s = -1", "s = i", "(1 if s >= 0 else 0)"),
+    "list": ("s = []", "s.append(x[i])", "(1 if s else 0)"),
+}
+LOOPS = {
+    "branch": "for i in range(len(n)):\n  if n[i] == 0:\n   out[i] = 1\n  else:\n   {}\n   out[i] = x[i]",
+    "skip": "for i in range(len(n)):\n  if n[i] == 0:\n   continue\n  {}\n  out[i] = x[i]",
+    "length": "for i in range(int(n[0])):\n  {}\n  out[i] = x[i]",
+}
+MODULE = """import dataclasses, types, numpy, torch
+Box = dataclasses.make_dataclass("Box", ["v"], slots=True)
+def remember(v):
+ global kept
+ kept = v
+def reference(x, n):
+ out = torch.zeros_like(x)
+ {}
+ {}
+ return out + {}
+"""
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("state", STATES)
+def test_python_state_that_values_decide_is_refused(state, loop, tmp_path):
+    start, change, use = STATES[state]
+    (file := tmp_path / "own.py").write_text(MODULE.format(start, LOOPS[loop].format(change), use))
+    exec(compile(file.read_text(), file, "exec"), space := {"__name__": "own"})
+    with pytest.raises(Unsupported, match="decide whether this loop changes") as refusal:
+        Traced(space["reference"], EXAMPLE).kernel("cpu-baseline")
+    assert refusal.value.line.text.startswith("for i")

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import sympy
@@ -100,8 +100,12 @@ def symbolic(number: Any) -> Any:
     return number.node.expr if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
 
 
+def is_users_code(code: CodeType) -> bool:
+    return not code.co_filename.startswith(_LIBRARIES)
+
+
 def is_users(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+    return is_users_code(frame.f_code)
 
 
 def user_line(frames: Iterable[tuple[FrameType, int]]) -> SourceLine | None:

@@ -18,8 +18,9 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from kernwright.compiler.frontend import branches, paths
+from kernwright.compiler.frontend import branches, bytecode, paths
 from kernwright.compiler.frontend.calls import Call, Value, current_line, symbolic
+from kernwright.compiler.frontend.python_state import Made, Snapshot, outlives
 from kernwright.compiler.frontend.tape import Again, Tape, unwrapped
 from kernwright.compiler.ir.varying import Unroll
 from kernwright.errors import SourceLine, Unsupported
@@ -63,6 +64,8 @@ class Loops:
         # For what an iteration made: its loop, the iteration's number, and the same value of the last one.
         self.origins: dict[Value, tuple[_Loop, int, Value]] = {}
         self.lines_unrolled: set[SourceLine | None] = set()
+        # By their counters, the loops that fill a list as far as a tensor's values decide.
+        self.collecting: dict[sympy.Symbol, SourceLine | None] = {}
         self.has_users_loop = self.has_items = False
         tape.on_test = self.answer
 
@@ -81,6 +84,9 @@ class Loops:
         if not self.open:
             return None
         loop = self.open[-1]
+        if loop.line not in known:
+            known.add(loop.line)
+            raise Again
         if not is_own or (answer := branches.skipping_answer()) is None:
             if loop.asked == paths.MOST_PATHS:
                 raise paths.too_many_paths(loop.line)
@@ -149,24 +155,32 @@ class Loops:
 
     def _path(self, loop: _Loop) -> Generator[torch.SymInt, None, list[Call]]:
         tape, frame = self.tape, loop.taker[0]
-        numbers = before = _plain_numbers(frame.f_locals)
+        is_conditional = loop.line in tape.approach.branching or tape.is_data(loop.trips)
+        before = Snapshot(tape) if is_conditional else None
         guards, loop.integers_made = len(tape.shapes.guards), tape.integers_made
         tape.counters.add(symbolic(loop.counter))
         for _ in range(self.repeats):
             numbers = _plain_numbers(frame.f_locals)
             loop.iterations.append((yield from self._iteration(loop)))
-        # A flag that is set under a test changes only once.
-        has_tests = any(call.operator == "only_if" for call in loop.iterations[0])
-        sets_flag = has_tests and any(before.get(name, value) != value for name, value in numbers.items())
-        if sets_flag or numbers != _plain_numbers(frame.f_locals):
+        if numbers != _plain_numbers(frame.f_locals):
             raise Unroll(loop.line, "it changes a Python number")
         loop.adds_after_test = not loop.at_test.items() <= _symbolic_integers(frame).items()
         try:
-            return self._folded(loop)
+            calls = self._folded(loop)
         except Unroll:
             if len(tape.shapes.guards) > guards:
                 tape.know_guards_from_the_start()
             raise
+        if before:
+            self._require_reproduced(loop, calls, before)
+        return calls
+
+    def _require_reproduced(self, loop: _Loop, calls: Sequence[Call], before: Snapshot) -> None:
+        carried = [*zip(calls[0].arguments["first"], calls[-1].arguments["following"], strict=True)]
+        own = {value for value, origin in self.origins.items() if origin[0] is loop}
+        before.require_reproduced(Made(own, carried, self.origins.keys() - own), loop.line)
+        if before.has_collected or (not carried and bytecode.is_in_comprehension(loop.taker[0])):
+            self.collecting[symbolic(loop.counter)] = loop.line
 
     def _iteration(self, loop: _Loop) -> Generator[torch.SymInt, None, list[Call]]:
         tape, start, known = self.tape, len(self.tape.calls), self.tape.known
@@ -356,6 +370,9 @@ class Loops:
         """After a loop, only its last values may be used."""
         if self.open:
             raise Unroll(self.open[-1].line, "it is left early")
+        joined = {call.arguments["counter"] for call in calls if call.operator == "stacked"}
+        for counter in self.collecting.keys() - joined:
+            raise outlives("a list that it does not stack or concatenate", self.collecting[counter])
         # The integers that each loop around the call has made so far, and those of the loops that have ended.
         made: list[list[sympy.Symbol]] = [[]]
         ended: dict[sympy.Symbol, SourceLine | None] = {}

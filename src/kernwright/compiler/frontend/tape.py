@@ -46,7 +46,7 @@ class Approach:
     # Whether the last trace kept, or tried to keep, a loop.
     met_loop: bool = False
     # The loops that branch on a tensor's values, and so are kept however short they are.
-    branching: set[SourceLine] = field(default_factory=set)
+    branching: set[SourceLine | None] = field(default_factory=set)
 
 
 class Again(BaseException):
@@ -142,6 +142,11 @@ class Tape:
     def value_of(self, tensor: torch.Tensor) -> Value:
         value: Value = self.value(unwrapped(tensor))
         return value
+
+    def latest(self, tensor: torch.Tensor) -> Value | None:
+        """Its value when it was last used. Unlike `value_of`, this adds nothing to the trace."""
+        inner = torch._from_functional_tensor(tensor) if torch._is_functional_tensor(tensor) else tensor
+        return self.values.get(id(inner), (inner, None))[1]
 
     def read(self, name: str, value: Value, least: int | None) -> torch.SymInt:
         if (name, value) not in self.known:
