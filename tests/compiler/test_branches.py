@@ -155,7 +155,40 @@ def skips_then_branches(x, n):
     return out
 
 
+def changes_what_it_tests(x, n):
+    for b in range(len(n)):
+        if int(n[b]) > 0:
+            n[b] = 0
+        else:
+            n[b] = 5
+
+
+def grows_until_full(x, n):
+    for b in range(len(n)):
+        if n[b] >= 6:
+            continue
+        x[b, n[b]] = 1
+        n[b] += 1
+
+
+def changes_zipped_rows(x, n):
+    for row, k in zip(x, n, strict=True):
+        if row[0] < k:
+            row.mul_(2)
+        else:
+            row.sub_(9)
+
+
+def runs_backwards(x, n):
+    for b in reversed(range(len(n))):
+        x[b] = -x[b] if n[b] else x[b] + 1
+
+
 COVERED = [
+    changes_what_it_tests,
+    grows_until_full,
+    changes_zipped_rows,
+    runs_backwards,
     skips_padding,
     joins_what_is_not_empty,
     three_ways,
@@ -179,6 +212,36 @@ def test_every_path_gives_eagers_values(function, form):
     kernel = Traced(function, EXAMPLE).kernel(form)
     for lengths in ([0, 3, 0, 0, 6, 1, 2, 0], [4, 0, 2], [0, 0, 0]):
         kernel.check(torch.randn(len(lengths), 6), torch.tensor(lengths))
+
+
+def appends(k, slots, lens, cache):
+    for b in range(len(lens)):
+        if (slot := int(slots[b, 0])) >= 0:
+            cache[slot] = k[b, 0]
+
+
+def appends_pages(k, slots, lens, cache):
+    for b in range(len(lens)):
+        for t in range(int(lens[b])):
+            cache[slots[b, t].abs() // 2, t % 2] = k[b, t, 0]
+
+
+def overwrites_windows(k, slots, lens, cache):
+    for b in range(len(lens)):
+        start = int(lens[b])
+        cache[start : start + 2] = k[b, :2]
+
+
+@pytest.mark.parametrize("form", ["hip-tuned", ON_A_GPU])
+@pytest.mark.parametrize("function", [appends, appends_pages, overwrites_windows])
+def test_the_last_iteration_to_write_a_place_wins(function, form):
+    def arguments(batch):
+        slots, lens = torch.randint(-1, 9, (batch, 5)), torch.randint(6, (batch,))
+        return torch.randn(batch, 5, 2, 67), slots, lens, torch.randn(9, 2, 67)
+
+    kernel = Traced(function, arguments(3), "cuda").kernel(form)
+    for batch in (1, 4, 300):
+        kernel.check(*arguments(batch))
 
 
 def skips_a_part(x, n):
@@ -233,12 +296,20 @@ def reads_the_row_before(x, n):
     return out
 
 
-def changes_what_it_tests(x, n):
-    for b in range(len(n)):
+def asks_of_the_row_that_another_writes(x, n):
+    for b in range(len(n) - 1):
         if int(n[b]) > 0:
-            n[b] = 0
+            n[b + 1] = 0
         else:
-            n[b] = 5
+            n[b + 1] = 5
+
+
+def meets_its_mirror_image(x, n):
+    for b in range(len(n)):
+        if n[b]:
+            x[b] += 1
+        else:
+            x[len(n) - 1 - b] *= 2
 
 
 def shares_a_state(x, n):
@@ -307,7 +378,8 @@ REFUSED = [
     reads_the_other_branchs_variable,
     sets_a_flag,
     reads_the_row_before,
-    changes_what_it_tests,
+    asks_of_the_row_that_another_writes,
+    meets_its_mirror_image,
     shares_a_state,
     counts_down,
     collects,

@@ -26,7 +26,7 @@ from kernwright.compiler.ir.graph import (
     places,
     topological,
 )
-from kernwright.compiler.ir.index import ONE, ZERO, Axis, Index, Shape, product
+from kernwright.compiler.ir.index import ZERO, Axis, Index, Shape, product
 from kernwright.dtypes import DType
 from kernwright.errors import SourceLine
 from kernwright.problem.model import Dims
@@ -49,7 +49,7 @@ _FACTORS = {**dict.fromkeys(["add", "sub", "rsub"], ("alpha",)), "pow": ("expone
 
 def check(is_bad: Node, cause: str, kind: CheckKind = "value") -> list[Check]:
     """Fails if any element of `is_bad` is true. The list is empty where none can be."""
-    is_bad = _without_repeats(is_bad)
+    is_bad = g.without_repeats(is_bad)
     if is_bad.size == 0 or (isinstance(is_bad, Fill) and not is_bad.value):
         return []
     found = g.reduce("max", g.cast(is_bad, DType.I32), range(is_bad.rank))
@@ -144,7 +144,7 @@ def skipped_lookups(nodes: Sequence[Node], used: set[Node]) -> Iterator[Check]:
             is_safe = lookup.name.startswith(g.SAFE_LOOKUP) or _is_clamped(index, lookup.extent)
             if index in from_caller and not is_safe:
                 with from_line(node.line):
-                    wide = g.cast(_without_repeats(index), DType.I64)
+                    wide = g.cast(g.without_repeats(index), DType.I64)
                     is_outside = g.apply("or", g.lt(wide, 0), g.le(g.cast(lookup.extent, DType.I64), wide))
                     checks = check(is_outside, "an index is out of range", "index")
                 yield from checks
@@ -170,7 +170,7 @@ def _is_clamped(index: Node, extent: Index) -> bool:
 def _follows_all(view: View) -> bool:
     """Whether it reads a gather, and something at each of that one's indices."""
     gather = view.inputs[0]
-    indices = [_without_repeats(index) for _, index in lookups_of(gather)]
+    indices = [g.without_repeats(index) for _, index in lookups_of(gather)]
     if not isinstance(gather, View) or not indices or view.conditions or view.lookups:
         return False
     varying = [dim for dim in range(gather.rank) if any(index.shape[dim] != 1 for index in indices)]
@@ -183,14 +183,3 @@ def _reads_all(view: View, dims: Dims) -> bool:
     axes = {axis for coordinate in view.coordinates for axis in coordinate.axes}
     spare = product(axis.extent for axis in axes).at(dims) - view.inputs[0].size.at(dims)
     return not view.lookups and (spare > 0 if view.conditions else spare >= 0)
-
-
-def _without_repeats(node: Node) -> Node:
-    """One element along each dim that is only broadcast."""
-    if not isinstance(node, View) or node.lookups:
-        return node
-    varying = {axis for index in (*node.coordinates, *node.conditions) for axis in index.axes}
-    for dim, place in enumerate(places(node.shape)):
-        if varying.isdisjoint(place.axes):
-            node = g.narrow(node, dim, ZERO, ONE)
-    return node

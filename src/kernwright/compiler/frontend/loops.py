@@ -150,6 +150,10 @@ class Loops:
             pending += [[*loop.answers[:n], False] for n in range(len(given), len(loop.answers))]
             if len(traced) + len(pending) > paths.MOST_PATHS:
                 raise paths.too_many_paths(loop.line)
+        if loop.line in tape.approach.branching:
+            earlier = paths.reads_of_first_values([*traced.values()])
+            for calls in (tape.calls, *traced.values()):
+                calls[:] = [earlier.get(id(call), call) for call in calls]
         if len(traced) > 1:
             yield from self._each_path_again(traced)
 

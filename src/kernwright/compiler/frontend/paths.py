@@ -7,9 +7,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from kernwright.compiler.frontend.calls import Call, Value
@@ -62,23 +64,48 @@ def _origins(paths: Sequence[Sequence[Call]]) -> dict[Value, Value]:
     return origins
 
 
+def _last_test(path: Sequence[Call]) -> int:
+    return max((place for place, call in enumerate(path) if call.operator == "only_if"), default=0)
+
+
+def reads_of_first_values(paths: Sequence[Sequence[Call]]) -> dict[int, Call]:
+    """Until its last test, an iteration finds a row that no other uses as it was before the loop.
+
+    Gives the calls that read it there, by the id of the call that each replaces.
+    """
+    origins = _origins(paths)
+    rows: dict[Value, set[_Row | None]] = defaultdict(set)
+    for _, origin, row in (use for path in paths for use in _uses(path, origins)):
+        rows[origin].add(row)
+    own = {origin for origin, (row, *others) in rows.items() if row and len(row) == 1 and not others}
+    reads = {}
+    for path in paths:
+        written = {value for call in path[1:] for value in call.results}
+        for call in (each for each in path[: _last_test(path)] if each.name == "select"):
+            if (whole := call.arguments["self"]) not in written and origins.get(whole) in own:
+                reads[id(call)] = replace(call, arguments=call.arguments | {"self": origins[whole]})
+    return reads
+
+
 def require_own_rows(paths: Sequence[Sequence[Call]]) -> None:
-    """Each path is a whole loop. What several use, an iteration may use at one row, after its tests."""
+    """Each path is a whole loop. What several use, an iteration may use at one row."""
     origins = _origins(paths)
     users: dict[Value, set[int]] = defaultdict(set)
     rows: dict[Value, set[_Row | None]] = defaultdict(set)
     for number, path in enumerate(paths):
-        for origin, row in _uses(path, origins):
+        tested = _last_test(path)
+        for place, origin, row in _uses(path, origins):
+            # A test must not see what an earlier path has written.
+            is_current = place > tested or path[place].arguments.get("self") is origin
             users[origin].add(number)
-            rows[origin].add(row)
+            rows[origin].add(row if is_current else None)
     if any(len(users[each]) > 1 and (len(rows[each]) > 1 or None in rows[each]) for each in users):
         raise _entangled(paths[0])
 
 
-def _uses(path: Sequence[Call], origins: Mapping[Value, Value]) -> Iterator[tuple[Value, _Row | None]]:
-    """Of the tensors that the loops change, each with the row that is used, or None for anywhere."""
+def _uses(path: Sequence[Call], origins: Mapping[Value, Value]) -> Iterator[tuple[int, Value, _Row | None]]:
+    """Where in the path, of which tensor that the loops change, and of which row, or None for any."""
     counter = path[0].arguments["counter"]
-    tested = max(place for place, call in enumerate(path) if call.operator == "only_if")
     # Also their parts that no counter has picked from yet, as `out[b]` is in a loop over `t`.
     parts: dict[Any, tuple[Value, _Row]] = {value: (origin, ()) for value, origin in origins.items()}
     for place, call in enumerate(path):
@@ -90,12 +117,15 @@ def _uses(path: Sequence[Call], origins: Mapping[Value, Value]) -> Iterator[tupl
             if call.name == "select_scatter":
                 parts[call.results[0]] = origin, outer
             if index.has(counter):
-                yield origin, row if (index - counter).is_Integer and place > tested else None
+                is_own = any(not free_unbacked_symbols(index + step * counter) for step in (1, -1))
+                yield place, origin, row if is_own else None
             elif call.name == "select":
                 parts[call.results[0]] = origin, row
             elif parts.get(given.pop("src")) != (origin, row):
-                yield origin, None
-        yield from ((parts[v][0], None) for v in tree_leaves(given) if isinstance(v, Value) and v in parts)
+                yield place, origin, None
+        yield from (
+            (place, parts[v][0], None) for v in tree_leaves(given) if isinstance(v, Value) and v in parts
+        )
 
 
 def twins_of(

@@ -382,7 +382,7 @@ class Structure:
         if loop.length is not None:
             is_real = lowering.padding(g.mask((), loop.length - 1 - loop.counter.index))
             body = loops.guarded(body, is_real, loop.state, loop.counter)
-        closed = loops.close(body, loop.counter, loop.first)
+        closed = loops.close(body, loop.counter, loop.first, may_meet=not loop.segments)
         lowering.forget(inside)
         self.data = loop.data
         lowering.nodes |= {value: closed.outputs[name] for value, name in (after | stacks).items() if value}

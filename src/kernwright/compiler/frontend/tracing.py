@@ -51,6 +51,7 @@ from kernwright.compiler.ir.graph import (
 from kernwright.compiler.ir.index import Binary, Dim, Index, Shape, product, smaller
 from kernwright.compiler.ir.loop import all_nodes
 from kernwright.compiler.ir.varying import Unroll, indices_of, varying_in
+from kernwright.compiler.passes.last_write import with_last_writes_only
 from kernwright.compiler.passes.narrowing import group_sizes
 from kernwright.compiler.passes.padding import Padding
 from kernwright.compiler.passes.rewrite import in_every_body, with_scalar_types, without_idle_states
@@ -113,6 +114,8 @@ def trace(
                 )
     fixed = tuple(replace(scalar, pinned=scalar.name in pinned) for scalar in problem.scalars)
     graph = in_every_body(replace(graph, problem=replace(graph.problem, scalars=fixed)), without_idle_states)
+    if kind != "cpu":
+        graph = in_every_body(graph, with_last_writes_only)
     return with_scalar_types(settle_writes(graph))
 
 

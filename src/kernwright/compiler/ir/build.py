@@ -241,6 +241,17 @@ def narrow(source: Node, axis: int, start: Index, length: Index, step: Index = O
     return view(source, shape, replaced(at, axis, start + at[axis] * step))
 
 
+def without_repeats(node: Node) -> Node:
+    """One element along each dim that is only broadcast."""
+    if not isinstance(node, View) or node.lookups:
+        return node
+    varying = {axis for index in (*node.coordinates, *node.conditions) for axis in index.axes}
+    for dim, place in enumerate(places(node.shape)):
+        if varying.isdisjoint(place.axes):
+            node = narrow(node, dim, ZERO, ONE)
+    return node
+
+
 def overlay(base: Node, part: Node, coordinates: Sequence[Index], conditions: Sequence[Index]) -> Node:
     """`part`, read at `coordinates` where the conditions hold, and `base` elsewhere."""
     if part.dtype is not base.dtype:
@@ -256,6 +267,7 @@ def scatter(
     lookups: Sequence[tuple[Axis, Node]] = (),
     combine: Combine | None = None,
     mask: Node | None = None,
+    keeps_last: bool = False,
 ) -> Node:
     if values.size == 0:
         return base
@@ -266,7 +278,7 @@ def scatter(
         expand(each, values.shape) for each in (*filter(None, [mask]), *(index for _, index in lookups))
     )
     inputs, axes = (cast(base, dtype), cast(values, dtype), *others), tuple(axis for axis, _ in lookups)
-    return Scatter(base.shape, dtype, inputs, tuple(coordinates), axes, combine, mask is not None)
+    return Scatter(base.shape, dtype, inputs, tuple(coordinates), axes, combine, mask is not None, keeps_last)
 
 
 def lookup_axis(number: int, extent: Index, is_safe: bool = False) -> Axis:

@@ -206,12 +206,14 @@ class Scatter(Node):
 
     The coordinates are over the shape of `inputs[1]`; the last inputs feed the `lookups`, as in a `View`.
     Without lookups, no two elements go to one place. If it `is_masked`, `inputs[2]` says which ones go.
+    Of those that go to one place any may stay, or if it `keeps_last`, the last.
     """
 
     coordinates: tuple[Index, ...]
     lookups: tuple[Axis, ...] = ()
     combine: Combine | None = None
     is_masked: bool = False
+    keeps_last: bool = False
 
     @property
     def values(self) -> Node:

@@ -90,7 +90,9 @@ def guarded(body: Graph, is_real: Node, state: Sequence[Input], counter: Counter
             return g.cast(g.where(is_real, node, before), node.dtype)
         mask = g.apply("and", is_real, node.inputs[2]) if node.is_masked else is_real
         base = kept(node.inputs[0], before)
-        return g.scatter(base, node.values, node.coordinates, lookups_of(node), node.combine, mask)
+        return g.scatter(
+            base, node.values, node.coordinates, lookups_of(node), node.combine, mask, node.keeps_last
+        )
 
     body = settle_writes(body)
     outside = set(body.nodes) - downstream(body.nodes, state, counter)
@@ -98,8 +100,11 @@ def guarded(body: Graph, is_real: Node, state: Sequence[Input], counter: Counter
     return replace(body, outputs=body.outputs | {s.name: kept(body.outputs[s.name], s) for s in state})
 
 
-def close(body: Graph, counter: Counter, first: Mapping[str, Node]) -> Closed:
-    """The body's inputs with the names of its outputs are its state, and have their `first` values there."""
+def close(body: Graph, counter: Counter, first: Mapping[str, Node], may_meet: bool = True) -> Closed:
+    """The body's inputs with the names of its outputs are its state, and have their `first` values there.
+
+    Unless they `may_meet`, iterations that write through indices are taken to write different places.
+    """
     body, first = forward_writes(settle_writes(body), counter, first)
     body = _with_split_matmuls(body)
     unmasked = {
@@ -130,9 +135,16 @@ def close(body: Graph, counter: Counter, first: Mapping[str, Node]) -> Closed:
         if not (name in written and _covers(written[name], counter))
     }
     outputs = {}
+
+    def scattered(name: str) -> Node:
+        node = written[name]
+        if may_meet and not node.combine and not is_apart(node, counter, body.problem.dims):
+            node = replace(node, keeps_last=True)
+        return _scattered(node, first.get(name), at_once)
+
     for name, node in body.outputs.items():
         if name in written and node not in in_order:
-            outputs[name] = _scattered(node, first.get(name), at_once)
+            outputs[name] = scattered(name)
         elif node not in variant:
             outputs[name] = node
         elif node not in in_order and downstream(topological([node]), state.values()) == set():
@@ -159,7 +171,7 @@ def close(body: Graph, counter: Counter, first: Mapping[str, Node]) -> Closed:
         checks += [loop] * bool(rest.checks)
     if handed:
         at_once.done |= {node: outputs.pop(name) for name, node in handed.items()}
-        outputs |= {name: _scattered(node, first.get(name), at_once) for name, node in later.items()}
+        outputs |= {name: scattered(name) for name in later}
     return Closed(outputs, tuple(checks))
 
 
@@ -238,8 +250,7 @@ def _covers(node: Scatter, counter: Counter) -> bool:
     return node.is_slice and node.values.size * counter.trips == node.size
 
 
-def _scattered(node: Node, base: Node | None, at_once: Vectoriser) -> Node:
-    assert isinstance(node, Scatter)
+def _scattered(node: Scatter, base: Node | None, at_once: Vectoriser) -> Node:
     with from_line(node.line):
         result = at_once.scatter(node, base or g.full(node.shape, 0, node.dtype))
         return result if base else as_view(result)

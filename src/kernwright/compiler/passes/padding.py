@@ -293,7 +293,15 @@ class Padding:
             self.live(space, tuple(range(len(space)))),
             self.done[node.inputs[2]] if node.is_masked else None,
         ]
-        return g.scatter(self.done[node.inputs[0]], values, coordinates, lookups, node.combine, _all(masks))
+        return g.scatter(
+            self.done[node.inputs[0]],
+            values,
+            coordinates,
+            lookups,
+            node.combine,
+            _all(masks),
+            node.keeps_last,
+        )
 
     def _reduce(self, node: Reduce, shape: Shape) -> Node:
         (source,), sizes = node.inputs, [node.inputs[0].shape[axis] for axis in node.axes]

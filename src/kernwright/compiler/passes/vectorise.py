@@ -66,7 +66,7 @@ class Vectoriser:
         coordinates = [*leading, *self.moved(node.coordinates, node.values.shape)]
         lookups = [(axis, self(index)) for axis, index in lookups_of(node)]
         mask = self(node.inputs[2]) if node.is_masked else None
-        return g.scatter(base, self(node.values), coordinates, lookups, node.combine, mask)
+        return g.scatter(base, self(node.values), coordinates, lookups, node.combine, mask, node.keeps_last)
 
     def _vectorised(self, node: Node) -> Node:
         shape = self.shape(node.shape)
