@@ -4,6 +4,7 @@ import pytest
 import torch
 from compiling import ON_A_GPU, Traced
 
+import kernwright
 from kernwright.errors import Unsupported
 from kernwright.problem.abi import Status
 
@@ -184,7 +185,23 @@ def runs_backwards(x, n):
         x[b] = -x[b] if n[b] else x[b] + 1
 
 
+def compares_pairs(x, n):
+    for b in range(len(n)):
+        pair, zeros = (int(n[b]) % 2, int(n[b]) // 2), (0, 0)
+        if pair == zeros:
+            continue
+        x[b] = 1
+
+
+def asks_for_membership(x, n):
+    for b in range(len(n)):
+        if int(n[b]) in (2, 3):
+            x[b] = 1
+
+
 COVERED = [
+    compares_pairs,
+    asks_for_membership,
     changes_what_it_tests,
     grows_until_full,
     changes_zipped_rows,
@@ -441,3 +458,16 @@ def test_python_state_that_values_decide_is_refused(state, loop, tmp_path):
     with pytest.raises(Unsupported, match="decide whether this loop changes") as refusal:
         Traced(space["reference"], EXAMPLE).kernel("cpu-baseline")
     assert refusal.value.line.text.startswith("for i")
+
+
+def test_a_reference_that_writes_only_for_rare_values_is_told_to_return_what_it_writes():
+    def finishes(tokens, done):
+        for b in range(len(tokens)):
+            if tokens[b] == 50256:
+                done[b] = True
+
+    tokens, done = torch.tensor([3, 50256, 7]), torch.zeros(3, dtype=torch.bool)
+    with pytest.raises(kernwright.Error, match="a tensor that it writes for other values"):
+        kernwright.compile(finishes, [tokens, done], budget=0)
+    fast = kernwright.compile(lambda t, d: finishes(t, d) or d, [tokens, done], budget=0)
+    assert fast(tokens, done).tolist() == done.tolist() == [False, True, False]

@@ -72,6 +72,7 @@ def grouped(q, k):
         (grouped, [(3, 4, 8), (3, 2, 8)], {"q_size1 % k_size1 == 0", "q_size2 % 2 == 0"}),
         (grouped, [(1, 2, 8), (1, 2, 8)], {"q_size1 % k_size1 == 0", "q_size2 % 2 == 0"}),
         (lambda x, y: x[y.shape[0] : 2 * y.shape[0]] + y, [(9,), (3,)], {"x_size0 >= 2 * y_size0"}),
+        (lambda x, y: x[: len(y)].view(len(y), 1) + 1, [(9,), (3,)], {"x_size0 >= y_size0"}),
         (lambda x: x + 1 if x.shape[0] == 1 else -x, [(9,)], {"x_size0 != 1"}),
     ],
 )

@@ -10,16 +10,21 @@ import ast
 import contextlib
 import dis
 import functools
+import itertools
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import TypeVar
+
+import torch
 
 from kernwright.compiler.frontend.calls import current_frames, is_users, user_line
 from kernwright.errors import SourceLine
 
 _Statement = TypeVar("_Statement", bound=ast.stmt)
-_ASKING = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "COMPARE_OP")
+# These ask once for each item of a sequence. From Python 3.13 on, the first also asks about plain operands.
+_COMPARING = ("COMPARE_OP", "CONTAINS_OP")
+_ASKING = ("POP_JUMP", "JUMP_IF", "TO_BOOL", *_COMPARING)
 
 
 def _asking_frame() -> tuple[FrameType, int]:
@@ -39,10 +44,33 @@ def _parsed(source: str) -> list[ast.stmt]:
     return []
 
 
-def _only_answer(test: ast.expr, wanted: bool, number: int) -> bool | None:
+def _is_no_sequence(operand: ast.expr, variables: Mapping[str, object]) -> bool:
+    match operand:
+        case ast.Constant(int() | float()) | ast.UnaryOp() | ast.Call(ast.Name("int" | "len")):
+            return True
+        case ast.Name(name):
+            return isinstance(variables.get(name), int | float | torch.SymInt | torch.Tensor)
+        case ast.Subscript(ast.Name(name)):
+            return isinstance(variables.get(name), torch.Tensor)
+    return False
+
+
+def _may_compare_items(test: ast.expr, frame: FrameType) -> bool:
+    variables = {**frame.f_globals, **frame.f_locals}
+    return instruction_of(frame) in _COMPARING and any(
+        isinstance(op, ast.In | ast.NotIn) or not any(_is_no_sequence(each, variables) for each in pair)
+        for node in ast.walk(test)
+        if isinstance(node, ast.Compare)
+        for op, pair in zip(node.ops, itertools.pairwise([node.left, *node.comparators]), strict=True)
+    )
+
+
+def _only_answer(test: ast.expr, wanted: bool, frame: FrameType, number: int) -> bool | None:
     """If the test is on this line, and all its parts must get one answer for it to be as wanted."""
+    if not test.lineno <= number <= (test.end_lineno or 0) or _may_compare_items(test, frame):
+        return None
     answers = _answers(test, wanted)
-    return answers.pop() if len(answers) == 1 and test.lineno <= number <= (test.end_lineno or 0) else None
+    return answers.pop() if len(answers) == 1 else None
 
 
 def required_answer() -> bool | None:
@@ -52,7 +80,7 @@ def required_answer() -> bool | None:
     tests += [
         (each.test, False) for each in _statements(frame, ast.If) if isinstance(each.body[0], ast.Raise)
     ]
-    answers = (_only_answer(test, wanted, number) for test, wanted in tests)
+    answers = (_only_answer(test, wanted, frame, number) for test, wanted in tests)
     return next((answer for answer in answers if answer is not None), None)
 
 
@@ -69,7 +97,7 @@ def skipping_answer() -> bool | None:
     """If the user's current question may skip the rest of a loop's body: the answer that goes on."""
     frame, number = _asking_frame()
     guards = (guard for loop in _statements(frame, ast.For) for guard in _guards(loop.body))
-    answers = (_only_answer(test, goes_on, number) for test, goes_on in guards)
+    answers = (_only_answer(test, goes_on, frame, number) for test, goes_on in guards)
     return next((answer for answer in answers if answer is not None), None)
 
 

@@ -170,6 +170,11 @@ class Sizes:
         if varying_in([size]) and self._least(size).at(self.example) < 0:
             raise refusal([size], "whether a position lies within its tensor")
         size = self._least(size)
+        for least in (each for each in size.atoms() if isinstance(each, Binary) and each.op == "min"):
+            if least not in set((rest := size - least.index).atoms()):
+                self.require_nonnegative(rest + least.left, reason)
+                self.require_nonnegative(rest + least.right, reason)
+                return
         # `(H + 1) // 2 >= 3` reads better as `H >= 5`.
         while isinstance(atom := (size - size.constant_term).atom, Binary) and atom.op == "//":
             size = atom.left + atom.right * size.constant_term

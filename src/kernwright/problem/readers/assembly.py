@@ -75,6 +75,9 @@ def with_outputs(
         remedy = "Return the result, or write it with `out.copy_(...)`: `out = ...` only rebinds the name."
         if any(0 in tensor.shape_at(seen.dims) for tensor in tensors if tensor.shape):
             remedy = "If an empty tensor leaves it nothing to do, skip this call."
+        elif seen.may_write:
+            cause = "The reference returns no tensor, and wrote none for the values that were tried."
+            raise BadInput(cause, "Return its result, or a tensor that it writes for other values.", line)
         raise BadInput("The reference returns no tensor and writes none.", remedy, line)
     returned = []
     for count, position in enumerate(positions):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 import math
 import re
@@ -87,6 +86,8 @@ class Observation:
     captures_tensors: bool = False
     leaves_pytorch: bool = False
     largest_bytes: int = 0
+    # It was idle, but other values might have taken another branch.
+    may_write: bool = False
 
     @property
     def is_idle(self) -> bool:
@@ -147,18 +148,19 @@ class Probe:
             *smaller, largest = trials if self.guessed else [*trials, dims]
             # Fractions are for references that check their variances or probabilities.
             failures, idle = [], None
-            for draw, trial in itertools.product((torch.randn, torch.rand), [*smaller, largest]):
-                try:
-                    seen = self._with_data(tensors, scalars, trial, leaves_pytorch, draw)
-                except Exception as error:
-                    if leaves_pytorch and trial == largest:
-                        raise
-                    failures += [error] * (trial == largest)
-                    continue
-                if leaves_pytorch or not seen.is_idle:
-                    return seen
-                idle = seen  # Lengths of zero may have emptied its loops.
-                break
+            for draw in (torch.randn, torch.rand):
+                for trial in [*smaller, largest]:
+                    try:
+                        seen = self._with_data(tensors, scalars, trial, leaves_pytorch, draw)
+                    except Exception as error:
+                        if leaves_pytorch and trial == largest:
+                            raise
+                        failures += [error] * (trial == largest)
+                        continue
+                    if leaves_pytorch or not seen.is_idle:
+                        return seen
+                    idle = seen  # Lengths of zero may have emptied its loops, or a test skipped them.
+                    break
             for integers in _counts_and_offsets(tensors, largest):
                 with contextlib.suppress(Exception):
                     seen = self._with_data(tensors, scalars, largest, leaves_pytorch, torch.rand, integers)
@@ -168,7 +170,7 @@ class Probe:
             if idle is None:
                 failures[0].add_note(NEEDS_VALUES)
                 raise failures[0]
-            return idle
+            return replace(idle, may_write=True)
 
     def _smaller_dims(self, tensors: Sequence[Tensor], dims: Dims, elements: int) -> Dims:
         """Halved until the inputs are that small."""
