@@ -281,7 +281,7 @@ def test_a_loop_that_python_steers_is_unrolled_and_says_so():
 @IN_A_CAMPAIGN
 def test_a_loop_too_long_to_unroll_is_refused_with_the_reason():
     with pytest.raises(Unsupported, match="Python needs the value of its variable at line") as refusal:
-        Traced(special_first, (torch.randn(50_000, 3),)).kernel("cpu-baseline")
+        Traced(alternates, (torch.randn(50_000, 3),)).kernel("cpu-baseline")
     assert "range(len(x))" in refusal.value.line.text
 
 
