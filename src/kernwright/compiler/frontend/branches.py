@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import dis
 import functools
 import itertools
 import linecache
@@ -18,6 +17,7 @@ from typing import TypeVar
 
 import torch
 
+from kernwright.compiler.frontend.bytecode import instruction_of
 from kernwright.compiler.frontend.calls import current_frames, is_users, user_line
 from kernwright.errors import SourceLine
 
@@ -56,8 +56,10 @@ def _is_no_sequence(operand: ast.expr, variables: Mapping[str, object]) -> bool:
 
 
 def _may_compare_items(test: ast.expr, frame: FrameType) -> bool:
+    if instruction_of(frame) not in _COMPARING:
+        return False
     variables = {**frame.f_globals, **frame.f_locals}
-    return instruction_of(frame) in _COMPARING and any(
+    return any(
         isinstance(op, ast.In | ast.NotIn) or not any(_is_no_sequence(each, variables) for each in pair)
         for node in ast.walk(test)
         if isinstance(node, ast.Compare)
@@ -82,11 +84,6 @@ def required_answer() -> bool | None:
     ]
     answers = (_only_answer(test, wanted, frame, number) for test, wanted in tests)
     return next((answer for answer in answers if answer is not None), None)
-
-
-def instruction_of(frame: FrameType) -> str:
-    """The name of the one that it is running."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 def is_branching() -> bool:

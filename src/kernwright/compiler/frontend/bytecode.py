@@ -1,4 +1,4 @@
-"""What a running frame may still do, as its bytecode tells."""
+"""What a running frame is doing and may still do, as its bytecode tells."""
 
 from __future__ import annotations
 
@@ -12,6 +12,11 @@ from types import CodeType, FrameType
 _ACCESS = re.compile("(LOAD|STORE)_(?:FAST|DEREF|CLOSURE)")
 _NO_NEXT = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _COLLECTING = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
+
+
+def instruction_of(frame: FrameType) -> str:
+    """The name of the one that it is running."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 @functools.lru_cache(16)

@@ -111,7 +111,7 @@ class Loops:
         frame = sys._getframe(1)
         while frame.f_code.co_name.startswith("_each") and frame.f_back:
             frame = frame.f_back
-        if branches.instruction_of(frame) == "UNPACK_SEQUENCE":
+        if bytecode.instruction_of(frame) == "UNPACK_SEQUENCE":
             yield from range(int(trips))
             return
         if not self.keeps(trips):

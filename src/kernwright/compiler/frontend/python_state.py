@@ -20,6 +20,7 @@ from kernwright.compiler.frontend import bytecode
 from kernwright.compiler.frontend.calls import Value, current_frames, is_users, is_users_code, symbolic
 from kernwright.compiler.frontend.tape import Tape
 from kernwright.errors import SourceLine, Unsupported
+from kernwright.problem.source.mentions import nested_names
 
 _UNBOUND = object()
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -54,12 +55,6 @@ class Made:
     earlier: Collection[Value]
 
 
-def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(
-        *(_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    )
-
-
 def _is_library(kind: type) -> bool:
     return kind.__module__.partition(".")[0] in ("torch", "kernwright", "sympy", "logging")
 
@@ -85,7 +80,7 @@ def _slots(owner: Any) -> dict[Any, Any]:
 
 def _namespaces(code: CodeType, variables: Mapping[str, Any]) -> Iterator[_Names]:
     """The globals that the code names, and what it may name in the modules among them."""
-    names = _names_in(code)
+    names = nested_names(code)
     yield _Names(variables, names)
     yield from (
         _Names(vars(each), names) for each in map(variables.get, names) if isinstance(each, ModuleType)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from kernwright.compiler.ir import build as g
 from kernwright.compiler.ir.graph import Fill, Graph, Node, Scatter, lookups_of, places
-from kernwright.compiler.ir.index import ONE, ZERO, Index
+from kernwright.compiler.ir.index import ONE, ZERO, Index, flatten
 from kernwright.compiler.passes.rewrite import rewrite
 from kernwright.dtypes import DType
 
@@ -48,10 +48,8 @@ def _competing(node: Scatter) -> tuple[list[int], list[Index]]:
 def _is_last(node: Scatter) -> Node:
     dims, coordinates = _competing(node)
     shape = tuple(size if dim in dims else ONE for dim, size in enumerate(node.values.shape))
-    at, position = places(shape), ZERO
-    for place, size in zip(at, shape, strict=True):
-        position = position * size + place
-    own = g.iota(shape, position)
+    at = places(shape)
+    own = g.iota(shape, flatten(at, shape))
     lookups = [(axis, g.view(index, shape, at)) for axis, index in lookups_of(node)]
     goes = g.view(node.inputs[2], shape, at) if node.is_masked else None
     if goes:

@@ -100,7 +100,7 @@ def guarded(body: Graph, is_real: Node, state: Sequence[Input], counter: Counter
     return replace(body, outputs=body.outputs | {s.name: kept(body.outputs[s.name], s) for s in state})
 
 
-def close(body: Graph, counter: Counter, first: Mapping[str, Node], may_meet: bool = True) -> Closed:
+def close(body: Graph, counter: Counter, first: Mapping[str, Node], may_meet: bool) -> Closed:
     """The body's inputs with the names of its outputs are its state, and have their `first` values there.
 
     Unless they `may_meet`, iterations that write through indices are taken to write different places.

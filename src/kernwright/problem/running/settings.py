@@ -24,7 +24,7 @@ from kernwright.problem.running.execution import Loader, OnDevice, seeded
 from kernwright.problem.running.modules import Module
 from kernwright.problem.running.probe import quiet
 from kernwright.problem.source.functions import does_the_same, text_of
-from kernwright.problem.source.mentions import computes_names, is_library, names_in, reads_state
+from kernwright.problem.source.mentions import computes_names, is_library, names_in, nested_names, reads_state
 from kernwright.problem.source.script import Script
 
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
@@ -229,10 +229,7 @@ def _cells(function: types.FunctionType) -> dict[str, Any]:
 
 def _globals(function: types.FunctionType) -> list[tuple[str, Any]]:
     """Those that it names, and what it names in the modules and classes among them."""
-    codes = [function.__code__]
-    for code in codes:
-        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    names = sorted({name for code in codes for name in code.co_names})
+    names = sorted(nested_names(function.__code__))
     found = [(name, function.__globals__[name]) for name in names if name in function.__globals__]
     holders = [(label, vars(held)) for label, held in found if isinstance(held, types.ModuleType | type)]
     return found + [

@@ -43,5 +43,11 @@ def names_in(code: types.CodeType) -> set[str]:
     return {*code.co_names, *(text for text in constants if type(text) is str and text.isidentifier())}
 
 
+def nested_names(code: types.CodeType) -> set[str]:
+    """The globals and attributes that it names, or that the functions and comprehensions in it do."""
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return set(code.co_names).union(*map(nested_names, inner))
+
+
 def computes_names(code: types.CodeType) -> bool:
     return not is_library(code.co_filename) and not _COMPUTED_NAMES.isdisjoint(code.co_names)
